@@ -1,0 +1,28 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+README = Path(__file__).with_name("README.md")
+EXAMPLES = ["numpy", "tqdm"]
+# New releases of the linters add findings, so they are held to one series.
+DEV = [*EXAMPLES, "expecttest>=0.3", "hypothesis>=6", "mypy~=2.5.0", "pytest>=8", "ruff~=0.17.0"]
+
+setup(
+    name="fsdp_flat",
+    version="0.1.0",
+    description="Fully sharded data parallel training on flat parameters, with the API of PyTorch's FSDP1",
+    long_description=README.read_text(encoding="utf-8") if README.exists() else "",
+    long_description_content_type="text/markdown",
+    author="the fsdp_flat authors",
+    license="BSD-3-Clause",
+    packages=find_packages(include=["fsdp_flat", "fsdp_flat.*"]),
+    package_data={"fsdp_flat": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=["torch>=2.11"],
+    extras_require={"examples": EXAMPLES, "dev": DEV},
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
