@@ -1,0 +1,63 @@
+"""The examples, run as a user runs them."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = ["--steps=40", "--layers=2", "--width=32", "--context=16", "--batch-size=8", "--lr=0.01", "--cpu"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+def train_gpt(folder, *flags, launcher=()):
+    command = [sys.executable, *launcher, str(ROOT / "examples" / "train_gpt.py"), *SMALL, *flags]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path}
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=180)
+
+
+def loss_of_checkpoint(path, text):
+    gpt = runpy.run_path(str(ROOT / "examples" / "gpt.py"))
+    checkpoint = torch.load(path, weights_only=True)
+    model = gpt["GPT"](gpt["Config"](**checkpoint["config"]))
+    model.load_state_dict(checkpoint["model"])
+    tokens = torch.tensor(list(text[: model.config.context + 1]))
+    return F.cross_entropy(model(tokens[None, :-1])[0], tokens[1:]).item()
+
+
+def test_train_gpt_starts_its_own_ranks(tmp_path):
+    result = train_gpt(tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "on 2 cpu rank(s)" in result.stdout
+    assert "tokens/s" in result.stderr
+    first, last = map(float, re.search(r"went from (\S+) to (\S+)\.", result.stdout).groups())
+    assert last < first - 1
+    assert re.search(r"blocks\.0\.qkv\.weight +\(96, 32\)", result.stdout)
+    assert loss_of_checkpoint(tmp_path / "out" / "gpt.pt", b"the value of the object") < 4
+
+
+def test_train_gpt_under_torchrun_learns_a_file_that_is_not_text(tmp_path):
+    data = bytes(range(248, 256)) * 50
+    (tmp_path / "data.bin").write_bytes(data)
+    result = train_gpt(tmp_path, "--data=data.bin", "--out=runs/one", launcher=TORCHRUN)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Saved") == 1
+    assert loss_of_checkpoint(tmp_path / "runs" / "one" / "gpt.pt", data) < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("missing.txt", "Cannot read --data missing.txt"), ("short.txt", "is too short")]
+)
+def test_train_gpt_explains_bad_data(tmp_path, name, message):
+    (tmp_path / "short.txt").write_bytes(b"x" * 16)
+    result = train_gpt(tmp_path, "--data", name)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
