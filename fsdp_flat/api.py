@@ -5,8 +5,9 @@ scripts assign to their fields.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum, auto
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -210,3 +211,18 @@ class StateDictSettings:
     state_dict_type: StateDictType
     state_dict_config: StateDictConfig
     optim_state_dict_config: OptimStateDictConfig
+
+
+_Kind = TypeVar("_Kind")
+
+
+def expect(argument: str, value: Any, kind: type[_Kind]) -> _Kind:
+    """`value` as one of this module's types. torch's own class of the same name is converted."""
+    if isinstance(value, kind):
+        return value
+    if type(value).__name__ == kind.__name__ and type(value).__module__.startswith("torch.distributed."):
+        ours: Any = kind
+        if issubclass(kind, Enum):
+            return ours[value.name]
+        return ours(**{field.name: getattr(value, field.name) for field in fields(ours)})
+    raise TypeError(f"{argument} must be a {kind.__name__}, not {value!r}.")

@@ -17,12 +17,13 @@ def select_units(
     ignored_modules: set[nn.Module],
     ignored_params: set[nn.Parameter],
     options: dict[str, Any],
+    always: tuple[type[nn.Module], ...] = (),
 ) -> dict[nn.Module, dict[str, Any]]:
     """Return the modules under ``root`` that ``policy`` makes units, each with its constructor options.
 
     Children come before their parents, a module with several parents appears once, and ``root`` never
     does. A unit is gathered when it is called, so a module whose weights are used without a call is left
-    to the unit around it, whatever the policy says.
+    to the unit around it, whatever the policy says. Modules of the classes in ``always`` are units too.
     """
     tree = _Tree(root, ignored_modules, ignored_params)
     chosen: Mapping[nn.Module, Mapping[str, Any]]
@@ -50,7 +51,9 @@ def select_units(
             f"function of (module, recurse, nonwrapped_numel), not {policy!r}."
         )
     return {
-        module: dict(chosen[module]) for module in tree.bottom_up if module in chosen and tree.fits(module)
+        module: dict(chosen.get(module, options))
+        for module in tree.bottom_up
+        if (module in chosen or isinstance(module, always)) and tree.fits(module)
     }
 
 

@@ -1,0 +1,66 @@
+"""Every private torch function that the package needs. `test/test_torch_names.py` checks each.
+
+The dictionaries of `nn.Module` (`_parameters`, `_buffers`, `_modules`, the hooks) and
+`Tensor._version` are used where they are needed.
+"""
+
+import contextlib
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+# torch 2.13 renamed these two, and warns about the names that 2.11 has.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+#: `alias_as(cls, tensor)`: the same memory and version counter, but no view to autograd.
+alias_as: Callable[..., Any] = torch.Tensor._make_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+#: Whether the running backward reaches a node. Raises for a leaf that `autograd.grad` asks for.
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+
+_NO_LABEL = contextlib.nullcontext()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward succeeds. If it fails, autograd drops the callback."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The innermost `torch.autograd.graph.saved_tensors_hooks` in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage, plus a constant."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta:
+    return group._get_backend(device).options._timeout
+
+
+def group_exists(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def profiler_label(action: str, unit: str) -> contextlib.AbstractContextManager[Any]:
+    """A range in a `torch.profiler` trace, which costs next to nothing while none is recorded."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"fsdp_flat.{action} {unit}")
+    return _NO_LABEL

@@ -1,0 +1,219 @@
+"""Which tensor a module's attribute shows: a whole weight while it is bound, else what is at rest."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import _torch
+from .errors import ShardedError
+
+#: Called, innermost first, when something at rest is used. One may bind it; see `methods`.
+RESCUERS: list[Callable[[], None]] = []
+
+CURE = (
+    "Use it in the forward of the unit that holds it, or inside "
+    "`with FullyShardedDataParallel.summon_full_params(model):` on all ranks."
+)
+WRITE_CURE = (
+    "The change would reach only this rank's copy, and be lost. Change parameters between steps, "
+    "or inside summon_full_params."
+)
+COPY_REFUSAL = (
+    "A sharded model cannot be deep-copied or pickled, as this rank holds only its shards. Use "
+    "state_dict() and load_state_dict() on the wrapper, or copy the module before you wrap it."
+)
+
+
+class Weight(torch.Tensor):
+    """A whole parameter, as forward sees it. Even a write through `.data` changes its version."""
+
+    __torch_function__ = _torch.no_torch_function
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        raise RuntimeError(f"A forward assigned to the `.data` of its own parameter. {WRITE_CURE}")
+
+
+_DESCRIPTIVE = frozenset(
+    {"__get__", "__len__", "__hash__", "dim", "ndimension", "numel", "nelement", "size", "element_size"}
+    | {"is_floating_point", "is_complex", "get_device", "register_hook"}
+)
+_VALUES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
+
+
+class Placeholder(nn.Parameter):
+    """What a parameter becomes under `use_orig_params=False`: it has a shape, but no values."""
+
+    _bindings: "weakref.ref[Bindings]"
+    _index: int
+    _name: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _DESCRIPTIVE and getattr(getattr(func, "__self__", None), "__name__", "") not in _VALUES:
+            with _torch.without_torch_function():
+                return func(*args, **kwargs)
+        if not any(isinstance(leaf, cls) for leaf in tree_leaves((args, kwargs))):
+            raise ShardedError(f"A sharded parameter was passed to {name}. {CURE}")
+        args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _whole(self) -> torch.Tensor:
+        bindings = self._bindings()
+        if bindings is None or not bindings.rescue():
+            name = bindings.names[self._index] if bindings else self._name
+            raise ShardedError(f"The parameter `{name}` is sharded, and its values are not here. {CURE}")
+        return bindings.current()[self._index]  # type: ignore[return-value]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Sharded parameter of shape {tuple(self.shape)} and dtype {self.dtype}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        bindings = self._bindings()
+        if bindings is None or bindings.shown is None:
+            raise ShardedError(COPY_REFUSAL)
+        return self._whole().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._whole().__deepcopy__(memo)
+
+
+class Slot(NamedTuple):
+    """A module attribute that holds a parameter. A tied parameter has several."""
+
+    module: nn.Module
+    name: str
+
+
+class Bindings:
+    """The attributes behind one flat parameter.
+
+    At rest they hold pieces or placeholders, and hooks refuse what would take those for whole
+    weights. While whole weights are shown the hooks are gone, so they cost a forward nothing.
+    """
+
+    def __init__(self, originals: list[nn.Parameter], names: list[str], owner: object) -> None:
+        self.originals, self.names = originals, names
+        self.owner = owner  # kept alive as long as the modules are
+        self.shown: Sequence[torch.Tensor] | None = None
+        self._hidden = False
+        self._slots: list[tuple[dict[str, Any], str, int]] = []
+        # A placeholder shadows `_parameters`, where None keeps the name's place out of `parameters()`.
+        self._shadows: list[tuple[dict[str, Any], str, int]] = []
+        self._flat_param: list[tuple[dict[str, Any], str, nn.Parameter]] = []
+        self._guards: dict[tuple[int, int], tuple[dict[Any, Any], Callable[..., None]]] = {}
+        self._key = id(self)
+
+    def hide(self, module: nn.Module, name: str, flat_param: nn.Parameter) -> None:
+        """Register the flat parameter on `module`, and make placeholders of the originals."""
+        self._hidden = True
+        self._flat_param = [(module._parameters, name, flat_param)]
+        self._guard(module, calls=False)
+        for index, param in enumerate(self.originals):
+            param.__class__ = Placeholder
+            vars(param).update(_bindings=weakref.ref(self), _index=index, _name=self.names[index])
+        self.describe_as(flat_param)
+
+    def describe_as(self, flat_param: nn.Parameter) -> None:
+        """Give the placeholders the flat parameter's dtype and device, and one element of memory."""
+        with _torch.without_torch_function():
+            for param in self.originals:
+                param.data = flat_param.new_empty(()).expand(param.shape)
+
+    def add(self, index: int, slot: Slot) -> None:
+        """Take charge of an attribute. Call `rest` afterwards."""
+        self._slots.append((slot.module._parameters, slot.name, index))
+        if self._hidden:
+            self._shadows.append((vars(slot.module), slot.name, index))
+        self._guard(slot.module, calls=True)
+
+    def show(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Bind one tensor for each parameter."""
+        for target, name, index in self._slots:
+            target[name] = tensors[index]
+        for target, name, _ in self._shadows:
+            target.pop(name, None)
+        for target, name, _ in self._flat_param:
+            target[name] = None
+        for hooks, _ in self._guards.values():
+            hooks.pop(self._key, None)
+        self.shown = tensors
+
+    def rest(self) -> None:
+        originals, key = self.originals, self._key
+        for target, name, index in self._slots:
+            target[name] = None if self._hidden else originals[index]
+        for target, name, index in self._shadows:
+            target[name] = originals[index]
+        for target, name, flat_param in self._flat_param:
+            target[name] = flat_param
+        for hooks, guard in self._guards.values():
+            hooks[key] = guard
+        self.shown = None
+
+    def is_intact(self) -> bool:
+        """Whether every attribute still holds what was put there."""
+        expected = self.shown or self.originals
+        slots = self._shadows if self._hidden and self.shown is None else self._slots
+        for target, name, index in slots:
+            if target.get(name) is not expected[index]:
+                return False
+        return self.shown is not None or all(target.get(name) is p for target, name, p in self._flat_param)
+
+    def current(self) -> list[torch.Tensor | None]:
+        """What the attributes hold now. Of tied attributes, one that was replaced counts."""
+        expected = self.shown or self.originals
+        found: list[torch.Tensor | None] = list(expected)
+        for target, name, index in self._slots:
+            if target.get(name) is not expected[index]:
+                found[index] = target.get(name)
+        return found
+
+    def is_tied(self, index: int) -> bool:
+        """Whether all attributes of a parameter hold one object."""
+        return len({id(target.get(name)) for target, name, each in self._slots if each == index}) == 1
+
+    def rescue(self) -> bool:
+        """Whether whole weights are shown, if need be by beginning a call that was put off."""
+        if self.shown is None and RESCUERS:
+            RESCUERS[-1]()
+        return self.shown is not None
+
+    def _guard(self, module: nn.Module, calls: bool) -> None:
+        guarded: list[tuple[dict[Any, Any], Callable[..., None]]] = [
+            (module._state_dict_pre_hooks, functools.partial(self._refuse_state_dict, "state_dict")),
+            (
+                module._load_state_dict_pre_hooks,
+                functools.partial(self._refuse_state_dict, "load_state_dict"),
+            ),
+            *([(module._forward_pre_hooks, self._refuse_call)] if calls else []),
+        ]
+        for kind, entry in enumerate(guarded):
+            self._guards[id(module), kind] = entry
+
+    def _refuse_call(self, module: nn.Module, args: Any) -> None:
+        if not self.rescue():
+            raise ShardedError(
+                f"A {type(module).__name__} was called outside its unit's forward, while `{self.names[0]}` "
+                f"and the rest of the unit are sharded. Call the wrapper instead. {CURE}"
+            )
+
+    def _refuse_state_dict(self, call: str, *_: Any) -> None:
+        if self.shown is None:
+            raise ShardedError(
+                f"{call}() was called on a module inside a unit, while `{self.names[0]}` and the rest of the "
+                "unit are sharded. Call it on the wrapper, or inside summon_full_params, on all ranks."
+            )
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ShardedError(COPY_REFUSAL)

@@ -1,0 +1,66 @@
+"""How bytes travel between ranks, and the checks that travel with them. Knows no modules."""
+
+import weakref
+
+import torch
+
+from ..pool import pool_for
+from .collective import CollectiveTransport, HookTransport
+from .group import Group, any_rank, backends_of, group_for
+from .local import LocalTransport
+from .p2p import P2PTransport
+from .segments import Segments, segments_for
+from .shm import ShmTransport
+from .transport import Gather, Pending, Shard, Transport
+
+__all__ = [
+    "TRANSPORTS",
+    "CollectiveTransport",
+    "Gather",
+    "Group",
+    "HookTransport",
+    "Pending",
+    "Shard",
+    "Transport",
+    "any_rank",
+    "backends_of",
+    "group_for",
+    "transport_for",
+]
+
+TRANSPORTS = ("auto", "shm", "p2p", "collective")
+#: `p2p` sends a message to each peer, where a collective sends a few whatever the group's size.
+_P2P_MOST_RANKS = 16
+
+
+def transport_for(group: Group, name: str, device: torch.device) -> Transport:
+    """The group's transport of that name. All ranks must make the call together."""
+    name = _choose(group, name, device)
+    if name == "shm":
+        # Kept for good: its slots are state that the ranks must agree on.
+        if ShmTransport not in group.cache:
+            group.cache[ShmTransport] = ShmTransport(group, pool_for(device), group.cache[Segments])
+        return group.cache[ShmTransport]
+    # The others go with their last model, and take the pool's memory with them.
+    live = group.cache.setdefault(Transport, weakref.WeakValueDictionary())
+    kind = {"local": LocalTransport, "p2p": P2PTransport, "collective": CollectiveTransport}[name]
+    return live.get((name, device)) or live.setdefault((name, device), kind(group, pool_for(device)))
+
+
+def _choose(group: Group, name: str, device: torch.device) -> str:
+    if name == "collective" and group.process_group is not None:
+        return name
+    if device.type != "cpu":
+        return "local" if group.size == 1 else "collective"
+    if name == "p2p" and group.size > 1:
+        if not group.runs_on_host(device):
+            raise ValueError("transport='p2p' needs a process group whose CPU backend is gloo.")
+        return name
+    segments = segments_for(group)
+    if isinstance(segments, Segments):
+        return "shm"
+    if group.size == 1:
+        return "local"
+    if name == "shm":
+        raise ValueError(f"transport='shm' cannot be used, because {segments}. Use 'auto' or 'p2p'.")
+    return "p2p" if group.runs_on_host(device) and group.size <= _P2P_MOST_RANKS else "collective"

@@ -1,0 +1,277 @@
+"""The side channel on which the ranks of a group check that they are doing the same thing.
+
+Ranks go through numbered rounds. In each, a rank says what it has done since the last one. A round
+is posted without waiting and collected later, so it doubles as the signal that data is ready. A
+closed socket shows a dead rank at once.
+"""
+
+import collections
+import contextlib
+import itertools
+import marshal
+import os
+import select
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NoReturn
+
+from ..errors import OutOfStepError, RankError, RankLostError
+from .links import stages
+
+_LENGTH = struct.Struct("<I")
+_NOTICE = -1  # in place of an epoch: the sender has given up, and says why
+_CHANNELS: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+
+
+class Round:
+    """What the ranks said in one round. A set of ranks is an integer with a bit for each."""
+
+    __slots__ = ("bits", "done", "error", "journals", "label", "values")
+
+    def __init__(self, journal: tuple[str, ...], value: Hashable, bits: int, me: int) -> None:
+        self.label = journal[-1]
+        self.journals = {journal: me}
+        self.values: dict[Any, int] = {value: me}  #: the ranks that gave each value
+        self.bits = bits  #: the OR over all ranks
+        self.done = False
+        self.error: RankError | None = None
+
+    def merge(self, journals: dict[Any, int], values: dict[Any, int], bits: int) -> None:
+        for mine, theirs in (self.journals, journals), (self.values, values):
+            for key, ranks in theirs.items():
+                mine[key] = mine.get(key, 0) | ranks
+        self.bits |= bits
+
+    def value_of(self, rank: int) -> Any:
+        return next(value for value, ranks in self.values.items() if ranks >> rank & 1)
+
+
+class _Inbox:
+    """The messages that have come from one peer."""
+
+    def __init__(self, peer: int, link: socket.socket) -> None:
+        self.peer, self.link = peer, link
+        self.messages: collections.deque[tuple[Any, ...]] = collections.deque()
+        self.closed = False
+        self.notice: tuple[str, bool] | None = None
+        self._partial = b""
+
+    def read(self) -> None:
+        try:
+            data = self.link.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self.closed = not data
+        data, at = self._partial + data, 0
+        while at + _LENGTH.size <= len(data):
+            end = at + _LENGTH.size + _LENGTH.unpack_from(data, at)[0]
+            if end > len(data):
+                break
+            message = marshal.loads(data[at + _LENGTH.size : end])  # from a peer that knew our token
+            if message[0] == _NOTICE:
+                self.notice = message[1:]
+            else:
+                self.messages.append(message)
+            at = end
+        self._partial = data[at:]
+
+    def has(self, epoch: int) -> bool:
+        while self.messages and self.messages[0][0] < epoch:
+            self.messages.popleft()
+        return bool(self.messages)
+
+
+class Channel:
+    """With no links it is a channel for one rank, on which every round passes at once."""
+
+    def __init__(
+        self,
+        rank: int,
+        outgoing: dict[int, socket.socket],
+        incoming: dict[int, socket.socket],
+        size: int,
+        global_rank: Callable[[int], int],
+        timeout: Callable[[], float],
+    ) -> None:
+        #: Grows when the ranks are found out of step, which voids all rounds under way.
+        self.epoch = 0
+        #: The rounds posted in this epoch.
+        self.count = 0
+        self._rank, self._global_rank, self._timeout = rank, global_rank, timeout
+        self._outgoing = list(outgoing.values())
+        self._inboxes = [_Inbox(peer, link) for peer, link in incoming.items()]
+        by_peer = {inbox.peer: inbox for inbox in self._inboxes}
+        self._stages = [
+            ([outgoing[(rank + d) % size] for d in stage], [by_peer[(rank - d) % size] for d in stage])
+            for stage in (stages(size) if outgoing else [])
+        ]
+        self._by_descriptor = {inbox.link.fileno(): inbox for inbox in self._inboxes}
+        self._poll = select.poll()
+        for descriptor in self._by_descriptor:
+            self._poll.register(descriptor, select.POLLIN)
+        self._journal: list[str] = []
+        self._open: collections.deque[Round] = collections.deque()
+        self._lost: str | None = None
+        _CHANNELS.add(self)
+
+    def note(self, action: str) -> None:
+        """Add an action, in the past tense, to what the next round compares."""
+        if self._stages:
+            self._journal.append(action)
+
+    def post(self, action: str, *, bits: int = 0, value: Hashable = None) -> Round:
+        """Start a round. `value` may differ between ranks, and is made of built-in types."""
+        if self._lost:
+            raise RankLostError(self._lost)
+        posted = Round((*self._journal, action), value, bits, 1 << self._rank)
+        self.count += 1
+        if self._stages:
+            self._journal.clear()
+            self._open.append(posted)
+            self._send(self._stages[0][0], (self.epoch, posted.journals, posted.values, bits))
+        else:
+            posted.done = True
+        return posted
+
+    def collect(self, wanted: Round) -> Round:
+        """Wait until all ranks have posted this round. Raises if they did different things."""
+        while not wanted.done:
+            if wanted.error or self._lost:
+                raise wanted.error or RankLostError(self._lost)
+            self._finish(self._open[0])
+        return wanted
+
+    def agree(self, action: str, *, bits: int = 0, value: Hashable = None) -> Round:
+        """A whole round, and so a barrier."""
+        return self.collect(self.post(action, bits=bits, value=value))
+
+    def find_loss(self, action: str, seconds: float) -> Callable[[], NoReturn] | None:
+        """Look for a dead rank for up to `seconds`. If there is one, return a call that raises."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._pump(min(0.05, seconds))
+            if any(inbox.closed or inbox.notice for inbox in self._inboxes):
+                return lambda: self._raise_loss(self._inboxes, action)
+            if time.monotonic() >= deadline:
+                return None
+
+    def name_ranks(self, ranks: int) -> str:
+        members = [rank for rank in range(ranks.bit_length()) if ranks >> rank & 1]
+        listed = ", ".join(str(self._global_rank(rank)) for rank in members[:8])
+        more = f" and {len(members) - 8} more" if len(members) > 8 else ""
+        return f"rank{'s' * (len(members) > 1)} {listed}{more}"
+
+    def close(self, reason: str) -> None:
+        self._lost = reason
+        for link in *self._outgoing, *(inbox.link for inbox in self._inboxes):
+            link.close()
+
+    def _finish(self, current: Round) -> None:
+        for stage, (targets, sources) in enumerate(self._stages):
+            if stage:
+                self._send(targets, (self.epoch, current.journals, current.values, current.bits))
+            self._await(sources, current.label)
+            for inbox in sources:
+                current.merge(*inbox.messages.popleft()[1:])
+        if len(current.journals) == 1:
+            self._open.popleft().done = True
+            return
+        error = OutOfStepError(self._explain(current.journals))
+        for voided in self._open:
+            voided.error = error
+        self._open.clear()
+        self._journal.clear()
+        self.epoch, self.count = self.epoch + 1, 0
+
+    def _await(self, sources: list[_Inbox], action: str) -> None:
+        started = None
+        while missing := [inbox for inbox in sources if not inbox.has(self.epoch)]:
+            if started is None:
+                started = time.monotonic()
+            elif (waited := time.monotonic() - started) > 0.1 and waited > self._timeout():
+                self._give_up(
+                    f"Timed out: {self._me()} waited {waited:.0f} s, the process group's timeout, for "
+                    f"{self._names(missing)} after it {action}. All ranks must make the same calls, on "
+                    "the same number of batches. If a rank is only slow, raise the group's timeout.",
+                    died=False,
+                )
+            # A rank that has said its part of this round and then left has done no harm yet.
+            if any(inbox.closed for inbox in missing) or any(inbox.notice for inbox in self._inboxes):
+                self._raise_loss(missing, action)
+            self._pump(0.25)
+
+    def _pump(self, seconds: float) -> None:
+        for descriptor, _ in self._poll.poll(seconds * 1000):
+            inbox = self._by_descriptor[descriptor]
+            inbox.read()
+            if inbox.closed:
+                self._poll.unregister(descriptor)
+
+    def _send(self, links: Iterable[socket.socket], message: tuple[Any, ...]) -> None:
+        body = marshal.dumps(message)
+        data = _LENGTH.pack(len(body)) + body
+        for link in links:
+            rest, deadline = data, None
+            while rest:
+                try:
+                    rest = rest[link.send(rest) :]
+                except BlockingIOError:
+                    deadline = deadline or time.monotonic() + self._timeout()
+                    if time.monotonic() > deadline:
+                        break  # collecting the round says who is missing
+                    self._pump(0.005)  # the peer may be stuck sending to us
+                except OSError:
+                    break  # the peer is gone, which collecting the round reports
+
+    def _raise_loss(self, suspects: list[_Inbox], action: str) -> NoReturn:
+        for inbox in self._inboxes:
+            if inbox.notice:
+                self._give_up(*inbox.notice)
+        gone = self._names([inbox for inbox in suspects if inbox.closed])
+        self._give_up(
+            f"Lost {gone}: it died or exited while {self._me()} waited for it after it {action}. Its own "
+            "log has the cause. If it ended normally, it ran fewer batches or calls than the other ranks.",
+            died=True,
+        )
+
+    def _give_up(self, reason: str, died: bool) -> NoReturn:
+        """Tell the ranks that wait for this one. After a death they may be in any of its groups."""
+        for channel in list(_CHANNELS) if died else [self]:
+            if channel._outgoing and not channel._lost:
+                channel._lost = reason
+                with contextlib.suppress(RankError):
+                    channel._send(channel._outgoing, (_NOTICE, reason, died))
+        raise RankLostError(reason)
+
+    def _explain(self, journals: dict[tuple[str, ...], int]) -> str:
+        columns = enumerate(itertools.zip_longest(*journals))
+        at = next(index for index, actions in columns if len(set(actions)) > 1)
+        did: dict[str, int] = {}
+        for journal, ranks in sorted(journals.items(), key=lambda item: item[1] & -item[1]):
+            action = journal[min(at, len(journal) - 1)]
+            did[action] = did.get(action, 0) | ranks
+        story = ", while ".join(f"{self.name_ranks(ranks)} {action}" for action, ranks in did.items())
+        return (
+            f"The ranks are out of step: {story}. All ranks must make the same calls, and run the same "
+            "units in the same order, on the same number of batches."
+        )
+
+    def _me(self) -> str:
+        return self.name_ranks(1 << self._rank)
+
+    def _names(self, inboxes: list[_Inbox]) -> str:
+        return self.name_ranks(sum(1 << inbox.peer for inbox in inboxes))
+
+
+def _close_in_child() -> None:
+    # A data loader's worker that kept the sockets open would hide its parent's death.
+    for channel in list(_CHANNELS):
+        channel.close("A forked process cannot use the sharded models of its parent.")
+
+
+os.register_at_fork(after_in_child=_close_in_child)

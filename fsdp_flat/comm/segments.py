@@ -1,0 +1,127 @@
+"""Memory that all ranks of one Linux host map.
+
+A segment is an anonymous file (`memfd_create`), which the other ranks open through the first rank's
+`/proc/PID/fd`. So only the same user can reach it, the size of `/dev/shm` does not matter, and the
+kernel frees it with its last mapping, however the processes end.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .channel import Channel
+from .group import Group
+
+#: Small allocations share a segment of this size, so that mappings do not grow with each unit.
+_SMALL_SEGMENT = 4 * 2**20
+_CACHE_LINE = 64
+
+
+class Region(NamedTuple):
+    """The same bytes, mapped twice."""
+
+    shared: torch.UntypedStorage
+    #: Shows what is written to `shared`, but a write here goes to a private copy of the page.
+    guarded: torch.UntypedStorage
+
+
+def rounded(nbytes: int) -> int:
+    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
+
+
+def forget_writes(guarded: torch.Tensor) -> None:
+    """Drop the private pages under a guarded mapping, so that it shows the shared bytes again."""
+    skew = guarded.data_ptr() % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(guarded.data_ptr() - skew), ctypes.c_size_t(guarded.nbytes + skew)
+    if ctypes.CDLL(None, use_errno=True).madvise(start, length, mmap.MADV_DONTNEED):
+        raise OSError(ctypes.get_errno(), "cannot drop the private pages of a shared segment")
+
+
+class Segments:
+    """Hands out zeroed regions. All ranks must make the same calls, and get the same bytes."""
+
+    def __init__(self, channel: Channel, first: bool) -> None:
+        self._channel, self._first = channel, first
+        self._open: Region | None = None
+        self._used = 0
+
+    def allocate(self, nbytes: int) -> Region:
+        nbytes = rounded(nbytes)
+        # The offset is part of the round: ranks that disagree on it would overwrite each other.
+        self._channel.agree(f"allocated {nbytes} bytes of shared memory at {self._used}")
+        if self._open is None or self._used + nbytes > self._open.shared.nbytes():
+            if nbytes >= _SMALL_SEGMENT:
+                return self._create(nbytes)
+            self._open, self._used = self._create(_SMALL_SEGMENT), 0
+        start, self._used = self._used, self._used + nbytes
+        return Region(*(mapping[start : self._used] for mapping in self._open))
+
+    @contextlib.contextmanager
+    def reserve(self, nbytes: int) -> Iterator[None]:
+        """Serve the allocations inside from one segment, which then goes when they all have."""
+        if nbytes < _SMALL_SEGMENT:
+            yield
+            return
+        self._open, self._used = self._create(nbytes), 0
+        try:
+            yield
+        finally:
+            self._open, self._used = None, 0
+
+    def _create(self, nbytes: int) -> Region:
+        """Raises the same `OSError` on every rank if any of them cannot map the segment."""
+        action = f"mapped {nbytes} bytes of shared memory"
+        with contextlib.ExitStack() as cleanup:
+            offer = failure = region = None
+            try:
+                if self._first:
+                    name = f"fsdp_flat-{secrets.token_hex(8)}"
+                    descriptor = os.memfd_create(name)
+                    cleanup.callback(os.close, descriptor)
+                    os.fchmod(descriptor, 0o600)
+                    os.ftruncate(descriptor, nbytes)
+                    offer = (f"/proc/{os.getpid()}/fd/{descriptor}", name)
+            except OSError as error:
+                failure = str(error)
+            offer = self._channel.agree(action, value=offer).value_of(0)
+            try:
+                if offer is not None:
+                    region = _map(nbytes, *offer)
+            except (OSError, RuntimeError) as error:
+                failure = str(error)
+            outcomes = self._channel.agree(action, value=failure).values
+        for failure, ranks in outcomes.items():
+            if failure is not None:
+                raise OSError(f"{self._channel.name_ranks(ranks)} cannot share memory: {failure}")
+        assert region is not None
+        return region
+
+
+def _map(nbytes: int, path: str, name: str) -> Region:
+    if name not in os.readlink(path):  # in another PID namespace the path is some other process's
+        raise OSError(f"{path} is not the first rank's segment")
+    # `from_file` closes its descriptor once the file is mapped.
+    mappings: list[Any] = [torch.UntypedStorage.from_file(path, shared, nbytes) for shared in (True, False)]
+    return Region(*mappings)
+
+
+def segments_for(group: Group) -> Segments | str:
+    """The group's shared memory, or the reason why it has none. All ranks get the same answer."""
+    if Segments not in group.cache:
+        found: Segments | str = Segments(group.channel, group.rank == 0)
+        if sys.platform != "linux" or not group.one_host:
+            found = "the ranks are not all on one Linux host"
+        elif isinstance(found, Segments):
+            try:
+                found.allocate(_CACHE_LINE)
+            except OSError as error:
+                found = str(error)
+        group.cache[Segments] = found
+    return group.cache[Segments]

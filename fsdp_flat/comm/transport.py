@@ -1,0 +1,159 @@
+"""The interface by which shards and gradients travel, and the steps that transports share."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ..layout import Cut
+from ..pool import Buffer, Pool
+from ..streams import Event, Lane
+from .group import Group
+
+#: Finishes an operation on the host, and returns the event after which its result may be read.
+Pending = Callable[[], Event]
+#: One tensor for each parameter of a flat parameter. None stands for zeros.
+Tensors = Sequence[torch.Tensor | None]
+
+
+@dataclass(eq=False)
+class Shard:
+    """A rank's slice of a flat parameter."""
+
+    cut: Cut
+    local: torch.Tensor
+    offloaded: bool
+    #: Whole flat parameters, by dtype, that can be read where they lie.
+    resident: dict[torch.dtype, Buffer] = field(default_factory=dict)
+
+
+class Gather:
+    """A whole flat parameter that is here, or on its way."""
+
+    def __init__(
+        self, buffer: Buffer, dtype: torch.dtype, pool: Pool | None, pending: Pending | None
+    ) -> None:
+        self.buffer, self.dtype = buffer, dtype
+        self._pool, self._pending = pool, pending
+
+    def wait(self) -> Buffer:
+        """Let the compute stream read the buffer."""
+        if self._pending is not None and self._pool is not None:
+            self._pool.streams.wait(self._pending())
+            self._pending = None
+        return self.buffer
+
+    def release(self) -> None:
+        # Even a gather that nothing used is waited for: it reads the shard, which may change next.
+        self.wait()
+        if self._pool is not None:
+            self._pool.give(self.buffer, self._pool.streams.record())
+
+
+class Transport:
+    """Moves data within one group. Every rank makes the same calls in the same order.
+
+    Gathers and reductions happen between `open` and `close`, and shards change only outside.
+    `action` and `unit` are the words for a call when ranks disagree.
+    """
+
+    name: str
+    #: How many units to gather ahead in forward, to keep the link busy.
+    lookahead = 1
+
+    def __init__(self, group: Group, pool: Pool) -> None:
+        self.group, self.pool = group, pool
+        self.channel, self.streams, self.device = group.channel, pool.streams, pool.device
+        self._last_upload: Event = None
+
+    def reserve(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
+        """Announce the flat parameters that will be allocated inside the context."""
+        return contextlib.nullcontext()
+
+    def allocate(self, cut: Cut, dtype: torch.dtype, offload: bool) -> Shard:
+        """A shard with undefined contents."""
+        device = torch.device("cpu") if offload else self.device
+        local = torch.empty(cut.own.numel, dtype=dtype, device=device, pin_memory=device != self.device)
+        return Shard(cut, local, offload)
+
+    def publish(self, shard: Shard, dtype: torch.dtype) -> None:
+        """Before `open`: get ready for the shard's present values to be gathered in `dtype`."""
+
+    def open(self, action: str, moved: int = 0) -> int:
+        """Begin to read shards. `moved` marks those to allocate anew; returns which of them must be."""
+        self.channel.note(action)
+        self.follow_compute()
+        return moved
+
+    def follow_compute(self) -> None:
+        """Make gathers follow whatever the compute stream has done to the shards."""
+        written = self.streams.record()
+        with self.streams.on(Lane.GATHER):
+            self.streams.wait(written)
+
+    def close(self, action: str, bits: int = 0, *, may_defer: bool = False) -> int:
+        """Stop reading shards, and check that the ranks agree. Returns the OR of their `bits`.
+
+        With `may_defer`, a host that runs ahead of its device leaves the check to the next round.
+        """
+        self.finish_uploads()
+        posted = self.channel.post(action, bits=bits)
+        if not may_defer or self.group.runs_on_host(self.device):
+            self.channel.collect(posted)
+        return posted.bits
+
+    def finish_uploads(self) -> None:
+        # The host may write an offloaded shard at any time from now on.
+        self.streams.block(self._last_upload)
+        self._last_upload = None
+
+    def gather(self, shard: Shard, dtype: torch.dtype, unit: str) -> Gather:
+        """Start to assemble the whole flat parameter in `dtype`."""
+        cut, streams = shard.cut, self.streams
+        lane = Lane.UPLOAD if shard.offloaded else Lane.GATHER
+        buffer = self.pool.take(cut.whole.numel * dtype.itemsize, lane)
+        with streams.on(lane):
+            buffer.flat(dtype, cut.own.numel, cut.before.numel).copy_(shard.local, non_blocking=True)
+            uploaded = streams.record() if shard.offloaded else None
+        self._last_upload = uploaded or self._last_upload
+        pending = self._all_gather(buffer, cut.own.numel * dtype.itemsize, uploaded, f"gathered {unit}")
+        return Gather(buffer, dtype, self.pool, pending)
+
+    @contextlib.contextmanager
+    def assemble(
+        self, pieces: Tensors, cut: Cut, dtype: torch.dtype, action: str
+    ) -> Iterator[list[torch.Tensor]]:
+        """Join any tensors that are cut like the parameters. The result lasts only for the context."""
+        buffer = self.pool.take(cut.whole.numel * dtype.itemsize)
+        buffer.fill(cut.own, dtype, pieces, cut.before.numel, already_cut=True)
+        self.channel.agree(action)
+        pending = self._all_gather(buffer, cut.own.numel * dtype.itemsize, self.streams.record(), action)
+        gather = Gather(buffer, dtype, self.pool, pending)
+        yield gather.wait().views(cut.whole, dtype)
+        gather.release()
+
+    def reduce_scatter(self, grads: Tensors, cut: Cut, dtype: torch.dtype, out: Buffer, unit: str) -> Pending:
+        """Start to average whole gradients over the ranks, in `dtype`, into this rank's shard of them.
+
+        `grads` may be dropped on return. The compute stream must be free to write `out`.
+        """
+        raise NotImplementedError
+
+    def _all_gather(self, buffer: Buffer, shard_bytes: int, after: Event, action: str) -> Pending:
+        """Start to fill in the other ranks' shards, on the gather stream once `after` has passed."""
+        raise NotImplementedError
+
+
+def fill_outbox(outbox: Buffer, grads: Tensors, cut: Cut, dtype: torch.dtype, start: int = 0) -> None:
+    """Write the other ranks' shards of the gradients end to end, leaving out this rank's."""
+    if cut.before.numel:
+        outbox.fill(cut.before, dtype, grads, start)
+    if cut.after.numel:
+        outbox.fill(cut.after, dtype, grads, start + cut.before.numel)
+
+
+def average_into(mine: torch.Tensor, others: Sequence[torch.Tensor]) -> None:
+    """A running mean: one pass for each other rank, none to divide, and no sum that could overflow."""
+    for count, other in enumerate(others, start=2):
+        mine.lerp_(other, 1 / count)

@@ -1,0 +1,243 @@
+"""A flat parameter's gradient, on its way from autograd's whole tensors to the optimizer's `.grad`."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+from . import _torch
+from .comm import CollectiveTransport, Transport
+from .layout import Cut, Span
+from .options import Options
+from .pool import Buffer
+from .streams import Event, Lane
+from .topology import Topology
+
+
+def attach_grad(param: torch.Tensor, grad: torch.Tensor) -> None:
+    """Set `param.grad`, even to a shape, dtype or device that torch's own check would refuse."""
+    if grad.shape == param.shape and grad.dtype == param.dtype and grad.device == param.device:
+        param.grad = grad
+    else:
+        param.grad = param.new_empty(()).expand(param.shape)
+        param.grad.data = grad
+
+
+class Gradient:
+    """One backward calls `add` and then `reduce` or `keep`, any number of times, and `publish` last.
+
+    A set of `params` is an integer with a bit for each.
+    """
+
+    def __init__(self, cut: Cut, params: list[nn.Parameter], options: Options, topology: Topology) -> None:
+        #: False under `no_sync`.
+        self.sync = True
+        self.shards: Transport = topology.shards
+        self.replicas: CollectiveTransport | None = topology.replicas
+        #: The params that have had a gradient on this rank in this backward.
+        self.used = 0
+        #: Whole gradients that `no_sync` has held back. Set or None on all ranks alike.
+        self.unreduced: torch.Tensor | None = None
+        self._cut, self._params, self._options = cut, params, options
+        self._pool, self._streams = self.shards.pool, self.shards.streams
+        self._offloaded = options.cpu_offload.offload_params
+        self._fresh: list[torch.Tensor | None] | None = None  # from autograd, one for each original
+        self._shown: dict[int, torch.Tensor] = {}  # the `.grad`s that are views of `unreduced`
+        self._reduced: Buffer | None = None  # lasts from step to step
+        self._dtype = params[0].dtype  # of what `_reduced` holds
+        self._began = False  # whether this backward has begun to write `_reduced`
+        self._attempt = 0
+        self._done: Event = None
+
+    def add(self, grads: Sequence[torch.Tensor | None]) -> None:
+        """Take whole gradients from autograd, one or None for each original."""
+        if self._fresh is None:
+            self._fresh = list(grads)
+            return
+        dtype = self._reduce_dtype()
+        for index, (old, new) in enumerate(zip(self._fresh, grads, strict=True)):
+            if new is not None:
+                self._fresh[index] = new if old is None else old.to(dtype) + new
+
+    def keep(self) -> None:
+        """Under `no_sync`: add to whole local gradients, and show those as `.grad`.
+
+        So `zero_grad`, or whatever else is done to `.grad`, acts on them as on a plain model's.
+        """
+        grads, used = self._take_fresh()
+        whole = self._accumulate(grads)
+        for index, view in enumerate(self._for_params(self._cut.whole, whole)):
+            if used >> index & 1 and index not in self._shown:
+                self._show(index, view)
+
+    def reduce(self, unit: str) -> Iterator[None]:
+        """Average the gradients over all ranks. It yields wherever it has left work under way."""
+        cut, pool, dtype, attempt = self._cut, self._pool, self._reduce_dtype(), self._attempt
+        grads, used = self._take_fresh()
+        if self.unreduced is not None and not self._began:
+            grads = list(cut.whole.views(self._accumulate(grads)))
+            used |= sum(1 << index for index in self._shown)
+        self.used |= used
+        adding = self._begin()
+        assert self._reduced is not None
+        direct = not adding and not self._offloaded and dtype == self._dtype
+        out = self._reduced if direct else pool.take(cut.own.numel * dtype.itemsize)
+        with _torch.profiler_label("reduce", unit):
+            pending = self.shards.reduce_scatter(grads, cut, dtype, out, unit)
+        del grads
+        yield
+        with _torch.profiler_label("wait", unit):
+            done, lane = pending(), Lane.REDUCE
+        mean = out.flat(dtype, cut.own.numel)
+        if self.replicas is not None and attempt == self._attempt:
+            pending = self.replicas.all_reduce(mean, done, unit)
+            yield
+            done, lane = pending(), Lane.REPLICATE
+        if not direct:
+            if attempt == self._attempt:
+                done = self._deposit(mean, adding, done, Lane.DOWNLOAD if self._offloaded else lane)
+            pool.give(out, done)
+        self._done = done
+
+    def publish(self) -> list[nn.Parameter]:
+        """Give a `.grad` to the params in `used`, which by now holds every rank's, and return them."""
+        self.wait()
+        if self.unreduced is not None:
+            for index in self._shown:
+                self._params[index].grad = None
+            self.unreduced, self._shown = None, {}
+        used = [index for index in range(len(self._params)) if self.used >> index & 1]
+        self.used, self._began = 0, False
+        views = self._views()
+        for index in used:
+            param, view = self._params[index], views[index]
+            grad = param.grad
+            if grad is None:
+                attach_grad(param, view.detach())
+            elif grad.data_ptr() != view.data_ptr():
+                grad.add_(view)
+        return [self._params[index] for index in used]
+
+    def wait(self) -> None:
+        """Let the optimizer, on the compute stream or on the host, read what was reduced."""
+        if self._offloaded:
+            self._streams.block(self._done)
+        else:
+            self._streams.wait(self._done)
+        self._done = None
+
+    def abandon(self) -> None:
+        """After a failed backward: reductions under way will finish without changing any `.grad`."""
+        self._fresh, self.used, self._began = None, 0, False
+        self._attempt += 1
+
+    def free(self) -> None:
+        """Let go of the memory that lasts from step to step. Any `.grad` keeps its values."""
+        self._reduced = None
+
+    def is_unreduced(self, param: torch.Tensor) -> bool:
+        return any(param.grad is shown for shown in self._shown.values())
+
+    def _reduce_dtype(self) -> torch.dtype:
+        precision, dtype = self._options.mixed_precision, self._params[0].dtype
+        return (
+            (precision.reduce_dtype or precision.param_dtype or dtype) if dtype.is_floating_point else dtype
+        )
+
+    def _take_fresh(self) -> tuple[list[torch.Tensor | None], int]:
+        grads, self._fresh = self._fresh or [None] * len(self._cut.own.pieces), None
+        used = sum([1 << index for index, grad in enumerate(grads) if grad is not None])
+        return grads, used if self._options.use_orig_params else min(used, 1)
+
+    def _for_params(self, span: Span, flat: torch.Tensor) -> list[torch.Tensor]:
+        return span.views(flat) if self._options.use_orig_params else [flat]
+
+    def _views(self) -> list[torch.Tensor]:
+        assert self._reduced is not None
+        if self._options.use_orig_params:
+            return self._reduced.views(self._cut.own, self._dtype)
+        return [self._reduced.flat(self._dtype, self._cut.own.numel)]
+
+    def _begin(self) -> bool:
+        """Get `_reduced` ready, and return whether it holds gradients that must be added to."""
+        if self._began:
+            return True
+        self._began = True
+        precision, dtype = self._options.mixed_precision, self._params[0].dtype
+        if precision.keep_low_precision_grads and dtype.is_floating_point:
+            dtype = precision.param_dtype or dtype
+        if self._reduced is not None and dtype == self._dtype:
+            users = self._reduced.outside_users()
+            if not users:
+                return False
+            views, buffer_id = self._views(), self._reduced.id
+            stale = [
+                view
+                for param, view in zip(self._params, views, strict=True)
+                if (grad := param.grad) is None
+                or (_torch.storage_id(grad), grad.data_ptr()) != (buffer_id, view.data_ptr())
+            ]
+            # Any other user is an old gradient that the program has kept, and must not see change.
+            if users == len(views) - len(stale):
+                if stale:
+                    torch._foreach_zero_(stale)
+                return True
+        device = torch.device("cpu") if self._offloaded else self._pool.device
+        self._reduced = Buffer.allocate(
+            self._cut.own.numel * dtype.itemsize, device, pinned=device != self._pool.device
+        )
+        self._dtype = dtype
+        return False
+
+    def _deposit(self, mean: torch.Tensor, adding: bool, ready: Event, lane: Lane) -> Event:
+        """Put the result of the last reduction into `_reduced`."""
+        assert self._reduced is not None
+        streams, target = self._streams, self._reduced.flat(self._dtype, len(mean))
+        scratch = self._pool.take(target.nbytes, lane) if self._offloaded and adding else None
+        with streams.on(lane):
+            streams.wait(ready)
+            if scratch is not None:  # added on the device, so that the host need not wait
+                total = scratch.flat(self._dtype, len(mean)).copy_(target, non_blocking=True)
+                target.copy_(total.add_(mean), non_blocking=True)
+            elif adding:
+                target.add_(mean)
+            else:
+                target.copy_(mean, non_blocking=True)
+            done = streams.record()
+        if scratch is not None:
+            self._pool.give(scratch, done)
+        return done
+
+    def _accumulate(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        """Add `grads` to `unreduced`, after bringing that in line with what each `.grad` now is."""
+        cut = self._cut
+        if self.unreduced is None:
+            self.unreduced = torch.zeros(
+                cut.whole.numel, dtype=self._reduce_dtype(), device=self._pool.device
+            )
+        whole = self.unreduced
+        shard = whole[cut.before.numel : cut.before.numel + cut.own.numel]
+        for index, (param, view) in enumerate(
+            zip(self._params, self._for_params(cut.whole, whole), strict=True)
+        ):
+            grad = param.grad
+            if grad is not None and grad is self._shown.get(index):
+                if grad.data_ptr() != view.data_ptr():
+                    grad.data = view.copy_(grad)
+                continue
+            if self._shown.pop(index, None) is not None:
+                view.zero_()
+            if grad is not None:
+                # Already averaged. Only this rank adds it, so scale it up for the average to come.
+                self._for_params(cut.own, shard)[index].copy_(grad).mul_(cut.layout.world_size)
+                self._show(index, view)
+        pairs = [pair for pair in zip(cut.whole.views(whole), grads, strict=True) if pair[1] is not None]
+        if pairs:
+            torch._foreach_add_(*zip(*pairs, strict=True))
+        return whole
+
+    def _show(self, index: int, view: torch.Tensor) -> None:
+        param = self._params[index]
+        attach_grad(param, view)
+        assert param.grad is not None
+        self._shown[index] = param.grad

@@ -1,0 +1,268 @@
+"""A pass: one outermost forward, or one backward, from the first shard it reads to the last."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import nn
+
+from .api import BackwardPrefetch
+from .comm import Transport
+from .errors import RankError
+from .flat_param import FlatParamHandle
+from .tape import Call, Tape, dense
+from .unit import Unit
+
+
+class Pass:
+    """What a pass has started, so that it can be finished, or undone after an exception."""
+
+    def __init__(self, action: str) -> None:
+        self.action = action
+        #: The calls that are running, outermost first.
+        self.depth = 0
+        self.tape: Tape | None = None
+        #: The handles whose shards have been made ready to gather.
+        self.opened: set[FlatParamHandle] = set()
+        #: The handles that this pass has gathered, in an order that all ranks share.
+        self.gathered: dict[FlatParamHandle, None] = {}
+        #: Those gathered for units that are expected next.
+        self.ahead: list[FlatParamHandle] = []
+        self.last_unit: Unit | None = None
+        self._epochs: dict[Transport, int] = {}
+
+    def join(self, transport: Transport) -> None:
+        """Note that the pass must end with a round on this transport's channel."""
+        if transport not in self._epochs:
+            self._epochs[transport] = transport.channel.epoch
+            transport.follow_compute()
+
+    def open(self, handles: Iterable[FlatParamHandle], unit: str) -> None:
+        """Make shards ready to gather. Whatever was gathered before may be stale, and is dropped."""
+        by_transport = collections.defaultdict(list)
+        for handle in handles:
+            if handle not in self.opened and not handle.bound:
+                by_transport[handle.transport].append(handle)
+        action = f"began {self.action} of {unit}"
+        for transport, members in by_transport.items():
+            self.join(transport)
+            moved = 0
+            for index, handle in enumerate(members):
+                handle.reshard()
+                moved |= handle.has_moved() << index
+                transport.publish(handle.shard, handle.compute_dtype())
+            if moved := transport.open(action, moved):
+                for index, handle in enumerate(members):
+                    if moved >> index & 1:
+                        handle.adopt()
+                        transport.publish(handle.shard, handle.compute_dtype())
+                transport.open(action)
+            self.opened.update(members)
+
+    def unshard(self, handle: FlatParamHandle, dtype: torch.dtype) -> None:
+        self.join(handle.transport)
+        self.gathered[handle] = None
+        handle.unshard(dtype)
+
+    def release(self, keep: Iterable[FlatParamHandle] = ()) -> None:
+        """Wait for and drop what was gathered and is not in use, unconsumed prefetches included."""
+        for handle in keep:
+            self.gathered.pop(handle, None)
+        for handle in self.gathered:
+            if not handle.holders:
+                handle.reshard()
+
+    def close(self, may_defer: bool) -> None:
+        for transport in self._epochs:
+            transport.close(f"finished {self.action}", may_defer=may_defer)
+
+    def abandon(self) -> list[Callable[[], object]]:
+        """Tell the other ranks, without waiting for them. Returns the waits that are still owed."""
+        for transport, epoch in self._epochs.items():
+            if transport.channel.epoch == epoch:  # or else the exception is that channel's own
+                with contextlib.suppress(RankError):
+                    transport.channel.post(f"raised an exception in {self.action}")
+        gathers = [handle.detach_gather() for handle in self.gathered if not handle.holders]
+        return [*gathers, *(transport.finish_uploads for transport in self._epochs)]
+
+
+class Backward(Pass):
+    """Replays tapes: a call's end wakes it, and its beginning retires it."""
+
+    def __init__(self) -> None:
+        super().__init__("a backward")
+        self._cursors: dict[Tape, int] = {}  # how many of a tape's events are still to be replayed
+        self._awake: dict[Call, list[tuple[FlatParamHandle, list[torch.Tensor]]]] = {}  # and what each bound
+        self._families: dict[int, list[FlatParamHandle]] = {}
+        self._reduced: dict[FlatParamHandle, None] = {}
+        self._touched: set[FlatParamHandle] = set()
+        self._reductions: list[Iterator[None]] = []
+
+    def wake(self, call: Call) -> None:
+        self._replay(call.tape, len(call.tape.events) if call.ended is None else call.ended)
+        # Still asleep if autograd went out of order, or if backward runs inside the call's forward.
+        self._wake(call)
+
+    def deliver(self, call: Call, hand_over: Callable[[], None]) -> None:
+        late = self._cursors.get(call.tape, len(call.tape.events)) <= call.began
+        self._replay(call.tape, call.began + 1)
+        self._touched.update(use.handle for use in call.uses)
+        hand_over()
+        if late:
+            self._retire(call, late=True)
+        else:
+            self._replay(call.tape, call.began)
+
+    def finish(self) -> list[nn.Parameter]:
+        """Bring every unit to rest, and return the parameters that got a gradient."""
+        for tape in sorted(self._cursors, key=lambda each: -each.serial):
+            self._replay(tape, 0)
+        for call in list(self._awake):
+            self._retire(call, late=True)
+        for family in self._families.values():  # held back by `no_sync`, in a unit not called since
+            for handle in family:
+                if (
+                    handle.gradient.unreduced is not None
+                    and handle.gradient.sync
+                    and handle not in self._reduced
+                ):
+                    self._reduce(handle)
+        while self._reductions:
+            self._advance()
+        self.release()
+        self._close()
+        return [param for handle in self._reduced for param in handle.gradient.publish()]
+
+    def abandon(self) -> list[Callable[[], object]]:
+        for call in list(self._awake):
+            self._sleep(call)
+        for handle in self._touched:
+            handle.gradient.abandon()
+        owed = super().abandon()
+        owed += [lambda steps=steps: list(steps) for steps in self._reductions]
+        return owed + [handle.gradient.wait for handle in self._reduced]
+
+    def _replay(self, tape: Tape, position: int) -> None:
+        """Replay the tape's events from where it stands back to `position`, inclusive."""
+        cursors = self._cursors
+        if len(cursors) > 1 or tape not in cursors:
+            for newer in sorted(
+                (t for t in cursors if cursors[t] and t.serial > tape.serial), key=lambda t: -t.serial
+            ):
+                self._replay(newer, 0)
+            if tape not in cursors:
+                cursors[tape] = len(tape.events)
+                self.opened |= tape.opened
+                self._families[id(tape.family)] = tape.family
+        while cursors[tape] > position:
+            cursors[tape] = at = cursors[tape] - 1
+            call = tape.events[at]
+            if at == call.began:
+                self._retire(call, late=False)
+            elif call.needs_weights:
+                self._wake(call)
+                self._prefetch(call, at, BackwardPrefetch.BACKWARD_PRE)
+
+    def _wake(self, call: Call) -> None:
+        if call.awake:
+            return
+        bound = self._awake[call] = []
+        call.awake = True
+        for use in call.uses:
+            use.handle.holders += 1
+        for handle, dtype, _, _ in call.uses:
+            if handle.summoned:
+                raise RuntimeError(
+                    f"A backward reached {call.label} inside summon_full_params. Run it outside."
+                )
+            self.unshard(handle, dtype)
+        for handle, _, trainable, _ in call.uses:
+            if not handle.bound:  # for a checkpoint inside the unit, which calls its modules again
+                leaves = handle.leaves(trainable)
+                handle.bind(leaves)
+                bound.append((handle, leaves))
+        if buffers := call.buffers and call.buffers():
+            buffers.lower()
+
+    def _sleep(self, call: Call) -> None:
+        """Undo `_wake`, and take the gradients that a reentrant checkpoint has left on the weights."""
+        call.awake = False
+        for handle, leaves in self._awake.pop(call):
+            handle.unbind()
+            grads = [leaf.grad for leaf in leaves]
+            if any(grad is not None for grad in grads):
+                for leaf in leaves:
+                    leaf.grad = None
+                self._touched.add(handle)
+                handle.gradient.add(dense(grads))
+        for use in call.uses:
+            use.handle.holders -= 1
+
+    def _retire(self, call: Call, late: bool) -> None:
+        if call in self._awake:
+            self._sleep(call)
+        for use in call.uses:
+            if not use.handle.holders:
+                use.handle.reshard()
+        for handle in [use.handle for use in call.uses if True in use.trainable] if late else call.reduces:
+            self._reduce(handle)
+        self._prefetch(call, call.began, BackwardPrefetch.BACKWARD_POST)
+
+    def _prefetch(self, call: Call, position: int, moment: BackwardPrefetch) -> None:
+        """Gather for the calls that the tape will wake next."""
+        if call.options.backward_prefetch is not moment or not call.uses:
+            return
+        count, events = call.uses[0].handle.transport.lookahead, call.tape.events
+        while count and position:
+            position -= 1
+            coming = events[position]
+            if position == coming.ended and coming.needs_weights and coming.uses:
+                count -= 1
+                for handle, dtype, _, _ in coming.uses:
+                    if handle.gather is None and not handle.summoned:
+                        self.unshard(handle, dtype)
+
+    def _reduce(self, handle: FlatParamHandle) -> None:
+        gradient = handle.gradient
+        self._touched.add(handle)
+        self.join(handle.transport)
+        if not gradient.sync:
+            handle.transport.channel.note(f"held back the gradients of {handle.label} under no_sync")
+            gradient.keep()
+            return
+        for transport in gradient.shards, gradient.replicas:
+            if transport is not None:
+                self.join(transport)
+        self._reduced[handle] = None
+        self._advance()  # the unit before has had this one's backward to arrive in
+        steps = gradient.reduce(handle.label)
+        next(steps)
+        self._reductions.append(steps)
+
+    def _advance(self) -> None:
+        for steps in list(self._reductions):
+            if next(steps, True):
+                self._reductions.remove(steps)
+
+    def _close(self) -> None:
+        """Close each transport, learning on the way which parameters any rank used."""
+        members: dict[Transport, list[FlatParamHandle]] = {transport: [] for transport in self._epochs}
+        replicas: dict[Transport, list[FlatParamHandle]] = collections.defaultdict(list)
+        for handle in self._reduced:
+            members[handle.gradient.shards].append(handle)
+            if handle.gradient.replicas is not None:
+                replicas[handle.gradient.replicas].append(handle)
+        shards = [
+            (transport, handles)
+            for transport, handles in members.items()
+            if handles or transport not in replicas
+        ]
+        for transport, handles in *shards, *replicas.items():
+            bits = 0
+            for handle in reversed(handles):
+                bits = bits << len(handle.params) | handle.gradient.used
+            bits = transport.close(f"finished {self.action}", bits)
+            for handle in handles:
+                handle.gradient.used = bits & (1 << len(handle.params)) - 1
+                bits >>= len(handle.params)

@@ -1,0 +1,250 @@
+"""Decides when handles are unsharded, resharded, prefetched and reduced.
+
+There is one runtime in a process, as there is one autograd engine: units call each other across
+models, and one backward may run through several.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from . import _torch
+from .errors import RankError
+from .flat_param import FlatParamHandle
+from .passes import Backward, Pass
+from .tape import Call, Tape, Use, plain_weights
+from .unit import Unit
+
+
+class Frame:
+    """A unit's forward while it runs."""
+
+    def __init__(self, unit: Unit, running: Pass, inputs: Any) -> None:
+        self.unit, self.running, self.inputs = unit, running, inputs
+        self.handles: list[FlatParamHandle] = []
+        self.call: Call | None = None
+        self.hooks: torch.autograd.graph.saved_tensors_hooks | None = None
+        self.summoned: list[tuple[Any, Any]] = []
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._forward: Pass | None = None
+        self._backward: Backward | None = None
+        self._callback: weakref.ref[Callable[[], None]] | None = None
+        # What the running forward leaves gathered for its backward.
+        self._for_backward: list[FlatParamHandle] = []
+        # What the last forward left gathered only because its backward was likely to come next.
+        self._lingering: list[weakref.ref[FlatParamHandle]] = []
+        # Waits that an exception left undone. Doing them at once could hide it behind a hang.
+        self._owed: list[Callable[[], object]] = []
+
+    def settle(self) -> None:
+        """Finish whatever an exception has left. Every operation of ours begins with this."""
+        if self._backward is not None and not _torch.in_backward():
+            self._abandon_backward(self._backward)
+        while self._owed:
+            with contextlib.suppress(RankError):  # the channel reports it again if it still matters
+                self._owed.pop(0)()
+
+    @property
+    def depth(self) -> int:
+        """How many units' forwards are running."""
+        running = self._backward if _torch.in_backward() else self._forward
+        return running.depth if running else 0
+
+    # Forward
+
+    def enter(self, unit: Unit, inputs: Any) -> Frame:
+        """Gather and bind the unit's weights. The caller must `exit` the frame."""
+        if _torch.in_backward():
+            running: Pass = self._running_backward()
+        elif self._forward is not None:
+            running = self._forward
+        else:
+            running = self._forward = self._begin_forward()
+        frame = Frame(unit, running, inputs)
+        running.depth += 1
+        try:
+            self._bind(frame)
+        except BaseException:
+            self.exit(frame, failed=True)
+            raise
+        return frame
+
+    def exit(self, frame: Frame, failed: bool = False) -> None:
+        running, call = frame.running, frame.call
+        running.depth -= 1
+        if frame.hooks is not None:
+            frame.hooks.__exit__()
+        for bindings, shown in frame.summoned:
+            bindings.show(shown)
+        errors = [handle.unbind() for handle in frame.handles]
+        error = next(filter(None, errors), None)
+        for handle in frame.handles:
+            handle.holders -= 1
+        if call is not None:
+            call.end(lambda: any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(frame.inputs)))
+        if not running.depth:
+            running.tape = None
+        if running is self._forward:  # a recomputed unit stays gathered: its backward comes next
+            self._leave_forward(frame, failed or error is not None)
+        if error is not None and not failed:
+            raise error
+
+    def _begin_forward(self) -> Pass:
+        self.settle()
+        for reference in self._lingering:
+            if handle := reference():
+                handle.reshard()
+        self._lingering = []
+        return Pass("a forward" if torch.is_grad_enabled() else "a forward without gradients")
+
+    def _bind(self, frame: Frame) -> None:
+        unit, running, full_precision = frame.unit, frame.running, frame.unit.full_precision
+        # A handle that is bound already belongs to an enclosing call, to backward or to a summon.
+        handles = [handle for handle in unit.handles if not handle.bound]
+        if not running.opened.issuperset(handles) or (running.depth == 1 and running is self._forward):
+            running.open(unit.family, unit.label)
+        dtypes = [handle.compute_dtype(full_precision) for handle in handles]
+        for handle, dtype in zip(handles, dtypes, strict=True):
+            handle.holders += 1
+            frame.handles.append(handle)
+            running.join(handle.transport)
+            handle.transport.channel.note(f"ran {unit.label}")
+            running.unshard(handle, dtype)
+        if handles and unit.lookahead:
+            self._prefetch(running, unit)
+        summoned = [handle for handle in unit.handles if handle.summoned]
+        lowered = not (full_precision or summoned)
+        if lowered:
+            unit.buffers.lower()
+        else:
+            unit.buffers.restore()
+        if not torch.is_grad_enabled():
+            weights = [plain_weights(handle.views()) for handle in handles]
+        else:
+            frame.summoned = [_refuse_backward(handle) for handle in summoned]
+            if running.tape is None:
+                running.tape = Tape(self, running.opened, unit.family)
+            uses = [
+                Use(h, dtype, h.trainable(), h.versions()) for h, dtype in zip(handles, dtypes, strict=True)
+            ]
+            frame.call = Call(running.tape, uses, unit.options, unit.buffers if lowered else None, unit.label)
+            weights = frame.call.weights()
+            hooks = frame.call.hooks()
+            hooks.__enter__()
+            frame.hooks = hooks
+        for handle, each in zip(handles, weights, strict=True):
+            handle.bind(each)
+
+    def _prefetch(self, running: Pass, unit: Unit) -> None:
+        """Gather the units that followed this one last time, and drop wrong guesses."""
+        recomputing = running is not self._forward
+        if running.last_unit is not None:
+            running.last_unit.successor[recomputing] = weakref.ref(unit)
+        running.last_unit = coming = unit
+        wanted: dict[FlatParamHandle, torch.dtype] = {}
+        for _ in range(unit.lookahead):
+            successor = coming.successor.get(recomputing)
+            if successor is None or (found := successor()) is None:
+                break
+            coming = found
+            for handle in coming.handles:
+                if handle in running.opened and not handle.bound:
+                    wanted[handle] = handle.compute_dtype(coming.full_precision)
+        for handle in running.ahead:
+            if handle not in wanted and not handle.holders:
+                handle.reshard()
+        running.ahead = [handle for handle in wanted if handle.gather is None or handle in running.ahead]
+        for handle in running.ahead:
+            running.unshard(handle, wanted[handle])
+
+    def _leave_forward(self, frame: Frame, failed: bool) -> None:
+        running, resharding = frame.running, frame.unit.options.reshards_after_forward
+        backward_follows = frame.call is not None and frame.call.needs_weights and not failed
+        if backward_follows and not (resharding and running.depth):
+            self._for_backward += frame.handles
+            if resharding:
+                self._lingering = [weakref.ref(handle) for handle in frame.handles]
+        elif resharding and not failed:
+            for handle in frame.handles:
+                handle.reshard()
+        if running.depth:
+            return
+        keep, self._for_backward, self._forward = self._for_backward, [], None
+        if running.last_unit is not None:
+            running.last_unit.successor.pop(False, None)
+        try:
+            if not failed:
+                running.release(keep)
+                running.close(may_defer=frame.call is not None)
+        except BaseException:
+            failed = True
+            raise
+        finally:
+            if failed:
+                self._owed += running.abandon()
+
+    # Backward
+
+    def wake(self, call: Call) -> None:
+        if _torch.in_backward():  # a saved tensor can also be read from outside, to inspect a graph
+            self._running_backward().wake(call)
+
+    def deliver(self, call: Call, hand_over: Callable[[], None]) -> None:
+        self._running_backward().deliver(call, hand_over)
+
+    def _running_backward(self) -> Backward:
+        if self._backward is None:
+            self.settle()
+            backward = self._backward = Backward()
+
+            def finish() -> None:
+                params = backward.finish()
+                self._backward = None
+                for param in params:
+                    for hook in (param._post_accumulate_grad_hooks or {}).values():
+                        hook(param)
+
+            # Autograd drops the callback unrun when backward fails, which is the only sign we get.
+            self._callback = weakref.ref(finish, lambda _: self._abandon_backward(backward))
+            _torch.after_backward(finish)
+        return self._backward
+
+    def _abandon_backward(self, backward: Backward) -> None:
+        if self._backward is backward:
+            self._backward = None
+            self._owed += backward.abandon()
+        if self._backward is None:
+            self._callback = None
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *params: torch.Tensor) -> Any:
+        return tuple(param.detach() for param in params)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        raise RuntimeError(
+            "A forward that ran inside summon_full_params cannot train the parameters, as its gradients "
+            "would not be averaged over the ranks. Run the forward outside summon_full_params."
+        )
+
+
+def _refuse_backward(handle: FlatParamHandle) -> tuple[Any, Any]:
+    """Bind the summoned weights anew for one forward. Returns what to bind again after it."""
+    bindings = handle.bindings()
+    assert bindings is not None
+    current: list[Any] = bindings.current()
+    guarded = _NoBackward.apply(*current)
+    bindings.show([new if old.requires_grad else old for old, new in zip(current, guarded, strict=True)])
+    return bindings, current
+
+
+RUNTIME = Runtime()

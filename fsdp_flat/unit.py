@@ -1,0 +1,73 @@
+"""A unit: a wrapped module, and the handles that are gathered and released with it."""
+
+import weakref
+
+from torch import nn
+
+from .flat_param import FlatParamHandle
+from .options import Options
+from .precision import Buffers
+from .topology import Topology
+
+#: The wrapper's name for its module, which other libraries look for.
+WRAPPED = "_fsdp_wrapped_module"
+
+
+class Unit:
+    def __init__(
+        self,
+        module: nn.Module,
+        options: Options,
+        topology: Topology,
+        own: list[FlatParamHandle],
+        borrowed: list[FlatParamHandle],
+        children: list["Unit"],
+        buffers: Buffers,
+        ignored: tuple[set[nn.Module], set[nn.Parameter]],
+    ) -> None:
+        self.module, self.options, self.topology, self.buffers = module, options, topology, buffers
+        self.own, self.children, self.ignored = own, children, ignored
+        #: What a call needs: its own handles, and other units' that hold a weight tied to one here.
+        self.handles = own + borrowed
+        #: The handles of this unit and of all units inside it.
+        self.family: list[FlatParamHandle] = list(
+            dict.fromkeys([*self.handles, *(h for child in children for h in child.family)])
+        )
+        self.is_root = True
+        self.label = ""
+        #: The unit that ran after this one last time, in forward (False) and in recomputation (True).
+        self.successor: dict[bool, weakref.ref[Unit]] = {}
+        #: How many units' gathers may run ahead of a forward.
+        self.lookahead = topology.shards.lookahead and (
+            topology.shards.lookahead + options.forward_prefetch + (not options.limit_all_gathers)
+        )
+        # Handles hold their bindings weakly.
+        self._bindings = [handle.bindings() for handle in self.handles]
+        for child in children:
+            child.is_root = False
+
+    @property
+    def full_precision(self) -> bool:
+        """Whether mixed precision is off for now."""
+        return self.options.full_precision_in_eval and not self.module.training
+
+
+class UnitModule(nn.Module):
+    """The base of the wrapper, by which the layers below it find units in a model."""
+
+    _unit: Unit
+    _fsdp_wrapped_module: nn.Module
+
+
+def wrappers_in(module: nn.Module) -> list[UnitModule]:
+    """All wrappers under `module`, itself included, outer ones first."""
+    return [each for each in module.modules() if isinstance(each, UnitModule)]
+
+
+def units_in(module: nn.Module) -> list[Unit]:
+    return [wrapper._unit for wrapper in wrappers_in(module)]
+
+
+def handles_of(units: list[Unit]) -> list[FlatParamHandle]:
+    """Each handle that these units use, once."""
+    return list(dict.fromkeys(handle for unit in units for handle in unit.handles))
