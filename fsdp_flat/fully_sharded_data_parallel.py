@@ -14,21 +14,63 @@ from . import clip, construction, guards, methods, summon
 from .api import (
     BackwardPrefetch,
     CPUOffload,
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    LocalOptimStateDictConfig,
+    LocalStateDictConfig,
     MixedPrecision,
+    OptimStateDictConfig,
     OptimStateKeyType,
+    ShardedOptimStateDictConfig,
+    ShardedStateDictConfig,
     ShardingStrategy,
+    StateDictConfig,
+    StateDictSettings,
+    StateDictType,
 )
 from .bindings import COPY_REFUSAL
 from .checkpoint.wrapper import CheckpointMethods
 from .comm import HookTransport
+from .construction import FLAT_PARAM
 from .errors import ShardedError
+from .flat_param import FlatParameter, FlatParamHandle
 from .options import resolve_ignored
+from .residency import ResidencyMethods, resharded
 from .unit import WRAPPED, Unit, handles_of, units_in, wrappers_in
+from .wrap import CustomPolicy, ModuleWrapPolicy
 
-__all__ = ["FullyShardedDataParallel", "OptimStateKeyType"]
+# Scripts import all of these from FSDP1's module of this name.
+__all__ = [
+    "FLAT_PARAM",
+    "FSDP_PREFIX",
+    "FSDP_WRAPPED_MODULE",
+    "BackwardPrefetch",
+    "CPUOffload",
+    "CustomPolicy",
+    "FlatParamHandle",
+    "FlatParameter",
+    "FullOptimStateDictConfig",
+    "FullStateDictConfig",
+    "FullyShardedDataParallel",
+    "LocalOptimStateDictConfig",
+    "LocalStateDictConfig",
+    "MixedPrecision",
+    "ModuleWrapPolicy",
+    "OptimStateDictConfig",
+    "OptimStateKeyType",
+    "ShardedOptimStateDictConfig",
+    "ShardedStateDictConfig",
+    "ShardingStrategy",
+    "StateDictConfig",
+    "StateDictSettings",
+    "StateDictType",
+]
+
+FSDP_WRAPPED_MODULE = WRAPPED
+FSDP_PREFIX = f"{WRAPPED}."
 
 
-class FullyShardedDataParallel(CheckpointMethods):
+class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
     """Shards a module's parameters, gradients and optimizer state over the ranks of a group.
 
     All ranks must construct it together, from the same model with the same options, and then make
@@ -116,8 +158,8 @@ class FullyShardedDataParallel(CheckpointMethods):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Gather the unit, run the module, and release the unit. All ranks must call it."""
-        unit = self._unit
-        return methods.call(unit, self._modules[WRAPPED], args, kwargs)  # type: ignore[arg-type]
+        self._prepare_to_train()
+        return methods.call(self._unit, self._modules[WRAPPED], args, kwargs)  # type: ignore[arg-type]
 
     # The wrapper stands in for its module.
 
@@ -173,7 +215,8 @@ class FullyShardedDataParallel(CheckpointMethods):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if any(handle.bound for handle in self._unit.handles):
             raise RuntimeError(
-                "A model cannot be cast or moved during forward, backward or summon_full_params."
+                "A model cannot be cast or moved during forward, backward or summon_full_params, nor between "
+                "unshard() and reshard()."
             )
         self._unit.buffers.restore()
         return super()._apply(*args, **kwargs)  # the next forward takes the new tensors as its shards
@@ -216,12 +259,12 @@ class FullyShardedDataParallel(CheckpointMethods):
         if not recurse:
             inner = {child for unit in units for child in unit.children}
             units = [unit for unit in units if unit not in inner]
-        with summon.summon(units, writeback, rank0_only, offload_to_cpu, with_grads):
+        with resharded(module), summon.summon(units, writeback, rank0_only, offload_to_cpu, with_grads):
             yield
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "FullyShardedDataParallel":
         """Call `fn` on every module, with whole parameters, a unit at a time. All ranks must call it."""
-        with summon.summon([self._unit], True, False, False, False, align_replicas=True):
+        with resharded(self), summon.summon([self._unit], align_replicas=True, call="apply"):
             return super().apply(fn)
 
     # Gradients
@@ -244,7 +287,10 @@ class FullyShardedDataParallel(CheckpointMethods):
         self._require_root("clip_grad_norm_", RuntimeError)
         summon.check_at_rest(self._unit.family, "clip_grad_norm_")
         if any(handle.summoned for handle in self._unit.family):
-            raise ValueError("clip_grad_norm_ cannot run inside summon_full_params. Call it before or after.")
+            raise ValueError(
+                "clip_grad_norm_ cannot run inside summon_full_params, or between unshard() and reshard(). "
+                "Call it before or after."
+            )
         return clip.clip_grad_norm(self.parameters(), float(max_norm), float(norm_type))
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:

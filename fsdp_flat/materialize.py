@@ -1,6 +1,7 @@
 """Gives a unit's tensors their first values: on the right device, and the same on every rank."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from .topology import Topology
 from .unit import UnitModule
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHECKSUM_WORDS = 2**18  # summed at a time, to bound the memory for running sums
 
 
 def _tensors(module: nn.Module) -> list[torch.Tensor]:
@@ -29,47 +31,93 @@ def materialize(
     device: torch.device,
     param_init_fn: Callable[[nn.Module], Any] | None,
 ) -> None:
-    """Initialise the meta tensors of one unit's modules, parents first.
+    """Initialise the meta tensors of one unit's modules, which are listed parents first.
 
-    Each `Parameter` keeps its identity, and so its ties. The first module to give it values wins.
+    Each tensor keeps its identity, and so its ties. The first module to hold it gives it values.
     """
     if not any(has_meta(module, ignored) for module in modules):
         return
-    empty = {
-        Slot(module, name): param
+    before = {
+        Slot(module, name): tensor
         for module in modules
-        for name, param in module._parameters.items()
-        if param is not None and param not in ignored and (param.is_meta or handle_of(param))
+        for name, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None and tensor not in ignored and (tensor.is_meta or name in module._parameters)
     }
-    # `to_empty` would untie a parameter, or wipe one that has values, so it only sees stand-ins.
-    for (module, name), param in empty.items():
-        handle = handle_of(param)
-        shape = handle.layout.shapes[handle.index_of(param)] if handle else param.shape
-        module._parameters[name] = nn.Parameter(
-            torch.empty(shape, dtype=param.dtype, device="meta"), param.requires_grad
-        )
+    # `to_empty` would untie a tensor, or wipe one that is sharded already, so it only sees stand-ins.
+    for slot, tensor in before.items():
+        if tensor.is_meta or handle_of(tensor):
+            _store(slot)[slot.name] = _stand_in(tensor)
     try:
         with torch.no_grad(), _inner_units_shielded(modules):
-            for module in modules:
-                if param_init_fn is not None:
+            if param_init_fn is not None:
+                for module in modules:
                     param_init_fn(module)
-                elif has_meta(module, ignored):
-                    _reset(module, ignored, device)
-        made = {slot: slot.module._parameters[slot.name] for slot in empty}
+            else:
+                for module in _children_first(modules):
+                    if has_meta(module, ignored):
+                        _reset(module, ignored, device)
+        made = {slot: _store(slot).get(slot.name) for slot in before}
     finally:
-        for (module, name), param in empty.items():
-            module._parameters[name] = param
-    for slot, param in empty.items():
-        if param.is_meta and (new := made[slot]) is not None:
-            values = nn.Parameter(new.detach(), param.requires_grad)
-            vars(values).update(vars(param))
-            torch.utils.swap_tensors(param, values)
+        for slot, tensor in before.items():
+            _store(slot)[slot.name] = tensor
+    _take_values(before, made)
     for module in modules:
         if has_meta(module, ignored):
             raise RuntimeError(
                 f"param_init_fn left a tensor of a {type(module).__name__} on the meta device. It must give "
                 "each module memory, as `module.to_empty(device=..., recurse=False)` does, and then values."
             )
+
+
+def _store(slot: Slot) -> dict[str, Any]:
+    return slot.module._buffers if slot.name in slot.module._buffers else slot.module._parameters
+
+
+def _like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    handle = handle_of(tensor)
+    shape = handle.layout.shapes[handle.index_of(tensor)] if handle else tensor.shape
+    return _like(tensor, torch.empty(shape, dtype=tensor.dtype, device="meta"))
+
+
+def _take_values(before: dict[Slot, torch.Tensor], made: dict[Slot, torch.Tensor | None]) -> None:
+    """Move what initialisation has made into the model's own tensors."""
+    replaced: dict[int, torch.Tensor] = {}
+    had_values = {tensor for tensor in before.values() if not tensor.is_meta}
+    for slot, tensor in before.items():
+        new = made[slot]
+        if new is not None and replaced.setdefault(id(new), tensor) is not tensor:
+            raise RuntimeError(
+                f"Initialisation tied `{slot.name}` of a {type(slot.module).__name__} to another tensor. Tie "
+                "them before wrapping, on the meta device: that tie is kept."
+            )
+        if new is None or new is tensor or handle_of(tensor):
+            continue
+        if tensor.is_meta:
+            values = _like(tensor, new.detach())
+            vars(values).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, values)
+        elif tensor in had_values:
+            tensor.data = new.detach()
+
+
+def _children_first(modules: list[nn.Module]) -> list[nn.Module]:
+    """The order in which constructors finish, so that a parent has the last word, as in the plain model."""
+    waiting, order = set(modules), []
+
+    def visit(module: nn.Module) -> None:
+        if module in waiting:
+            waiting.remove(module)
+            for child in module.children():
+                visit(child)
+            order.append(module)
+
+    for module in modules:
+        visit(module)
+    return order
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
@@ -87,15 +135,29 @@ def _reset(module: nn.Module, ignored: set[nn.Parameter], device: torch.device) 
         if t is not None and (not t.is_meta or t in ignored)
     ]
     for store, name, tensor in kept:
-        store[name] = (
-            nn.Parameter(tensor.to("meta"), False) if store is module._parameters else tensor.to("meta")
-        )
+        store[name] = _stand_in(tensor)
     module.to_empty(device=device, recurse=False)
+    # Memory that `reset_parameters` forgets would pass for values, so mark it.
+    for tensor in filter(_can_mark, _tensors(module)):
+        tensor[(0,) * tensor.dim()] = torch.nan
     reset = reset_method(module)
     assert reset is not None
     reset()
+    fresh = {name: t for store in stores for name, t in store.items() if t is not None}
     for store, name, tensor in kept:
         store[name] = tensor
+        fresh.pop(name, None)
+    for name, tensor in fresh.items():
+        if _can_mark(tensor) and tensor[(0,) * tensor.dim()].isnan():
+            warnings.warn(
+                f"reset_parameters() of {type(module).__name__} gave `{name}` no values, so it holds NaN "
+                "until it is loaded. Set it there or in param_init_fn.",
+                stacklevel=1,
+            )
+
+
+def _can_mark(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.numel() > 0
 
 
 @contextlib.contextmanager
@@ -136,12 +198,17 @@ def synchronize(
 
 
 def _checksum(params: list[nn.Parameter]) -> int:
-    """Sums of bit patterns, which cost far less than sending the values."""
+    """Fletcher's sums of the bit patterns, which cost far less than sending the values.
+
+    A plain sum would not tell one rank's random permutation from another's.
+    """
     sums = []
-    for param in params:
+    for param in filter(torch.numel, params):
         data = param.detach().contiguous().view(-1).view(torch.uint8)
         size = next(
             size for size in (8, 4, 2, 1) if not len(data) % size and not data.storage_offset() % size
         )
-        sums.append(data.view(_INTEGER_OF_SIZE[size]).sum() if len(data) else 0)
-    return hash(tuple(map(int, sums)))
+        for words in data.view(_INTEGER_OF_SIZE[size]).split(_CHECKSUM_WORDS):
+            running = words.cumsum(0)
+            sums += [int(running[-1]), int(running.sum())]
+    return hash(tuple(sums))

@@ -71,6 +71,8 @@ def build_topology(options: Options, device: torch.device) -> Topology:
     groups = [group_for(each, device) for each in given_groups(options)]
     if options.hybrid and len(groups) == 1:
         groups = _split_by_host(groups[0], device)
+    elif options.hybrid:
+        _check_grid(*groups)
     group = groups[0]
     if options.sharding_strategy is ShardingStrategy.NO_SHARD:
         groups.insert(0, group_for(None, device))
@@ -79,6 +81,17 @@ def build_topology(options: Options, device: torch.device) -> Topology:
         replicas = transport_for(groups[1], "collective", device)
     assert replicas is None or isinstance(replicas, CollectiveTransport)
     return Topology(device, group, shards, replicas)
+
+
+def _check_grid(shards: Group, replicas: Group) -> None:
+    """Replicas average their shards element by element, so they must hold the same slice."""
+    action = "checked the groups for hybrid sharding"
+    places = replicas.channel.agree(action, value=(shards.rank, shards.size)).values
+    if shards.channel.agree(action, bits=int(len(places) > 1)).bits:
+        raise ValueError(
+            "process_group must be a pair (shard, replicate) in which all members of a group that replicates "
+            "have the same rank in equally large groups that shard. Build the pair with init_device_mesh."
+        )
 
 
 def _split_by_host(world: Group, device: torch.device) -> list[Group]:

@@ -1,0 +1,68 @@
+"""What a module must be like to be wrapped. These checks change nothing, and need no other rank."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import materialize
+from .bindings import Placeholder
+from .flat_param import handle_of
+from .options import Options
+from .survey import UnitSurvey, named_modules
+from .unit import UnitModule
+
+#: The modules that have a wrapper.
+WRAPPED_MODULES: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def check_module(module: Any, policy: object, ignored_modules: set[nn.Module]) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, not {type(module).__name__}.")
+    if isinstance(module, UnitModule) or module in WRAPPED_MODULES:
+        raise ValueError("module is already wrapped. Wrap it once, and use that wrapper.")
+    if any(isinstance(each, UnitModule) for each in ignored_modules):
+        raise ValueError("ignored_modules holds a module that is already wrapped. It needs no ignoring.")
+    for name, each in named_modules(module):
+        if policy is not None and isinstance(each, UnitModule):
+            raise ValueError(
+                f"auto_wrap_policy needs a model with no units, but `{name}` is already wrapped. Leave the "
+                "policy out to wrap by hand."
+            )
+
+
+def check_unit(unit: UnitSurvey, options: Options, ignored: set[nn.Parameter]) -> None:
+    for claim in unit.own:
+        param = claim.param
+        if isinstance(param, nn.parameter.UninitializedParameter):
+            raise ValueError(f"`{claim.name}` belongs to a lazy module. Run one forward before wrapping.")
+        if isinstance(param, Placeholder):
+            raise ValueError(f"`{claim.name}` is already sharded, by a wrapper that no longer exists.")
+        if param.layout is not torch.strided or type(param.data) is not torch.Tensor:
+            raise ValueError(
+                f"`{claim.name}` is not a plain dense tensor, so it cannot be flattened. Pass it in "
+                "ignored_states."
+            )
+    for module in unit.modules if options.param_init_fn is None else ():
+        if materialize.has_meta(module, ignored) and materialize.reset_method(module) is None:
+            raise AttributeError(
+                f"A {type(module).__name__} in `{unit.name or 'the root'}` is on the meta device and has no "
+                "reset_parameters(). Give it one, or pass param_init_fn."
+            )
+
+
+def check_ties(surveys: list[UnitSurvey], options: list[Options]) -> None:
+    """A tied weight is gathered one way, so its units must want the same."""
+    owners = {
+        id(claim.param): each for unit, each in zip(surveys, options, strict=True) for claim in unit.own
+    }
+    for unit, mine in zip(surveys, options, strict=True):
+        for claim in unit.borrowed:
+            handle = handle_of(claim.param)
+            theirs = handle.options if handle else owners[id(claim.param)]
+            if mine.mixed_precision.param_dtype != theirs.mixed_precision.param_dtype:
+                raise ValueError(
+                    f"`{claim.name}` is tied to a weight of another unit, whose mixed_precision has another "
+                    "param_dtype. Give both units the same, or put both modules in one unit."
+                )
