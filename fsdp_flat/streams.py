@@ -38,14 +38,36 @@ class Streams:
         """Make the host wait for `event`."""
 
 
+class _Switch(torch.accelerator.device_index):
+    """Makes a stream current.
+
+    A `torch.Stream` is a context too, but torch 2.11 cannot enter one twice, and leaving it starts a
+    driver context on device 0 in a program that has passed `device_id` without setting its device.
+    """
+
+    def __init__(self, stream: torch.Stream) -> None:
+        super().__init__(stream.device_index)
+        self._stream, self._before = stream, torch.accelerator.current_stream(stream.device_index)
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        torch.accelerator.set_stream(self._stream)
+
+    def __exit__(self, *exc_info: object) -> None:
+        torch.accelerator.set_stream(self._before)
+        super().__exit__(*exc_info)
+
+
 class DeviceStreams(Streams):
+    """An accelerator's streams. Each thread has its own current one, and backward runs in another thread."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         # High priority, so that a short copy or collective does not queue behind a long kernel.
         self._lanes = {lane: torch.Stream(device, priority=-1) for lane in Lane}
 
     def on(self, lane: Lane | None) -> contextlib.AbstractContextManager[Any]:
-        return _NO_SWITCH if lane is None else self._lanes[lane]
+        return _NO_SWITCH if lane is None else _Switch(self._lanes[lane])
 
     def record(self) -> Event:
         return torch.accelerator.current_stream(self._device.index).record_event()
