@@ -1,8 +1,9 @@
 """Which tensor a module's attribute shows: a whole weight while it is bound, else what is at rest."""
 
 import functools
+import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -12,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from . import _torch
 from .errors import ShardedError
 
-#: Called, innermost first, when something at rest is used. One may bind it; see `methods`.
-RESCUERS: list[Callable[[], None]] = []
+#: The last is called when something at rest is used, and may bind it; see `methods`.
+RESCUERS: list[Callable[["Bindings"], None]] = []
 
 CURE = (
     "Use it in the forward of the unit that holds it, or inside "
@@ -33,6 +34,8 @@ class Weight(torch.Tensor):
     """A whole parameter, as forward sees it. Even a write through `.data` changes its version."""
 
     __torch_function__ = _torch.no_torch_function
+    # Makes it an instance of `nn.Parameter`, the one kind of subclass that a compiled graph accepts.
+    _is_param = True
 
     @property
     def data(self) -> torch.Tensor:
@@ -44,10 +47,25 @@ class Weight(torch.Tensor):
 
 
 _DESCRIPTIVE = frozenset(
-    {"__get__", "__len__", "__hash__", "dim", "ndimension", "numel", "nelement", "size", "element_size"}
+    {"__len__", "__hash__", "dim", "ndimension", "numel", "nelement", "size", "element_size"}
     | {"is_floating_point", "is_complex", "get_device", "register_hook"}
 )
-_VALUES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
+_VIEWS = frozenset(["T", "mT", "H", "mH", "real", "imag"])
+
+
+def operation_name(func: Any) -> str:
+    """What `__torch_function__` was called for: "add", or for an attribute ".shape" or ".data="."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return f".{getattr(func.__self__, '__name__', '')}{'=' * (name == '__set__')}"
+    return name
+
+
+def describes(operation: str) -> bool:
+    """Whether an operation only asks about a tensor, and needs none of its values."""
+    if operation.startswith("."):
+        return not operation.endswith("=") and operation[1:] not in _VIEWS
+    return operation in _DESCRIPTIVE
 
 
 class Placeholder(nn.Parameter):
@@ -59,8 +77,23 @@ class Placeholder(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _DESCRIPTIVE and getattr(getattr(func, "__self__", None), "__name__", "") not in _VALUES:
+        name, kwargs = operation_name(func), kwargs or {}
+        if name in (".grad", ".grad=", "register_post_accumulate_grad_hook"):
+            raise ShardedError(
+                f"`{args[0]._label()}` has no gradient of its own, as it is now part of a flat parameter. "
+                "Take model.parameters() and build the optimizer after wrapping, read gradients inside "
+                "summon_full_params(model, with_grads=True), or wrap with use_orig_params=True."
+            )
+        if name in (".requires_grad", ".requires_grad=", "requires_grad_"):
+            trains = args[0]._trains()
+            if name != ".requires_grad" and trains != [*args[1:], *kwargs.values(), True][0]:
+                raise ShardedError(
+                    f"`{args[0]._label()}` cannot be frozen or unfrozen alone, as it is part of a flat "
+                    "parameter. Do that before wrapping, or to a whole unit, or wrap with "
+                    "use_orig_params=True."
+                )
+            return trains if name == ".requires_grad" else args[0]
+        if describes(name) and name != ".data":
             with _torch.without_torch_function():
                 return func(*args, **kwargs)
         if not any(isinstance(leaf, cls) for leaf in tree_leaves((args, kwargs))):
@@ -71,9 +104,16 @@ class Placeholder(nn.Parameter):
     def _whole(self) -> torch.Tensor:
         bindings = self._bindings()
         if bindings is None or not bindings.rescue():
-            name = bindings.names[self._index] if bindings else self._name
-            raise ShardedError(f"The parameter `{name}` is sharded, and its values are not here. {CURE}")
+            raise not_here(self._label())
         return bindings.current()[self._index]  # type: ignore[return-value]
+
+    def _label(self) -> str:
+        bindings = self._bindings()
+        return bindings.names[self._index] if bindings else self._name
+
+    def _trains(self) -> bool:
+        bindings = self._bindings()
+        return bindings is not None and bindings.owner.trainable()[self._index]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded parameter of shape {tuple(self.shape)} and dtype {self.dtype}"
@@ -86,6 +126,36 @@ class Placeholder(nn.Parameter):
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self._whole().__deepcopy__(memo)
+
+
+def not_here(name: str) -> ShardedError:
+    return ShardedError(f"The parameter `{name}` is sharded, and its values are not here. {CURE}")
+
+
+def _unit_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """`module` and what is in it, down to the next wrappers."""
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None and "_unit" not in vars(child):
+            yield from _unit_modules(child, f"{prefix}.{name}" if prefix else name)
+
+
+def named_parameters(
+    self: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+) -> Iterator[tuple[str, nn.Parameter]]:
+    """The method of a module whose flat parameter lies further out: it lists the placeholders too.
+
+    Otherwise freezing the module, or giving it to an optimizer, would silently do nothing. Code that
+    visits each module of a model passes `recurse=False`, and has met the flat parameter instead.
+    """
+    yield from type(self).named_parameters(self, prefix, recurse, remove_duplicate)
+    seen = set()
+    for path, module in _unit_modules(self, prefix) if recurse else ():
+        for name in module._parameters:
+            param = vars(module).get(name)
+            if isinstance(param, Placeholder) and not (remove_duplicate and id(param) in seen):
+                seen.add(id(param))
+                yield f"{path}.{name}" if path else name, param
 
 
 class Slot(NamedTuple):
@@ -102,7 +172,7 @@ class Bindings:
     weights. While whole weights are shown the hooks are gone, so they cost a forward nothing.
     """
 
-    def __init__(self, originals: list[nn.Parameter], names: list[str], owner: object) -> None:
+    def __init__(self, originals: list[nn.Parameter], names: list[str], owner: Any) -> None:
         self.originals, self.names = originals, names
         self.owner = owner  # kept alive as long as the modules are
         self.shown: Sequence[torch.Tensor] | None = None
@@ -119,6 +189,9 @@ class Bindings:
         self._hidden = True
         self._flat_param = [(module._parameters, name, flat_param)]
         self._guard(module, calls=False)
+        for _, inner in _unit_modules(module):
+            if inner is not module:
+                vars(inner)["named_parameters"] = types.MethodType(named_parameters, inner)
         for index, param in enumerate(self.originals):
             param.__class__ = Placeholder
             vars(param).update(_bindings=weakref.ref(self), _index=index, _name=self.names[index])
@@ -186,7 +259,7 @@ class Bindings:
     def rescue(self) -> bool:
         """Whether whole weights are shown, if need be by beginning a call that was put off."""
         if self.shown is None and RESCUERS:
-            RESCUERS[-1]()
+            RESCUERS[-1](self)
         return self.shown is not None
 
     def _guard(self, module: nn.Module, calls: bool) -> None:

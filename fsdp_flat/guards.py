@@ -4,45 +4,68 @@ They are installed when the first model is wrapped, and change nothing for other
 """
 
 import functools
+import inspect
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import clip
+from . import clip, compiling, methods
 from .bindings import Placeholder
 from .flat_param import FlatParamHandle, handle_of, optimizer_params
 from .runtime import RUNTIME
+from .sharded_grad_scaler import ShardedGradScaler
 
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon, torch.optim.LBFGS)
-_SEEN: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+#: How many parameters each optimizer had when it was found to fit.
+_FITTING: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.WeakKeyDictionary()
+_WRAPPERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+#: The names of the parameters that each module had when it was wrapped.
+_WRAPPED_WITH: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def watch(wrapper: nn.Module) -> None:
+    """Guard a model that has just been wrapped."""
+    install()
+    _FITTING.clear()
+    _WRAPPERS.add(wrapper)
+    for module in wrapper.modules():
+        _WRAPPED_WITH.setdefault(module, set(module._parameters))
 
 
 @functools.cache
 def install() -> None:
+    compiling.install()
     register_optimizer_step_pre_hook(_check_step)
-    local_norm = clip_grad._get_total_norm
+    # `clip_grad_norm_` calls `get_total_norm`, which is a decorator around this cell. Replacing what
+    # the cell holds reaches both functions, however early and under whatever name they were imported.
+    (cell,) = clip_grad._get_total_norm.__closure__  # type: ignore[misc]
+    cell.cell_contents = functools.partial(_norm_over_ranks, cell.cell_contents)
 
-    # `clip_grad_norm_` looks this name up in each call, so it works however that was imported.
-    @functools.wraps(local_norm)
-    def norm_over_ranks(
-        tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, *args: Any, **kwargs: Any
-    ) -> Any:
-        owners = {id(param.grad): param for param in optimizer_params() if param.grad is not None}
-        if not isinstance(tensors, list) or not any(id(grad) in owners for grad in tensors):
-            return local_norm(tensors, norm_type, error_if_nonfinite, *args, **kwargs)
-        norm = clip.total_norm(
-            [owners[id(g)] if id(g) in owners else _holding(g) for g in tensors], float(norm_type)
+
+def _norm_over_ranks(
+    local_norm: Any,
+    tensors: Any,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: Any = None,
+) -> Any:
+    tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+    owners = {id(param.grad): param for param in optimizer_params() if param.grad is not None}
+    if not any(id(grad) in owners for grad in tensors):
+        return local_norm(tensors, norm_type, error_if_nonfinite, foreach)
+    norm = clip.total_norm(
+        [owners[id(g)] if id(g) in owners else _holding(g) for g in tensors], float(norm_type)
+    )
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"clip_grad_norm_ found a non-finite norm over all ranks, {norm}, and cannot clip it."
         )
-        if error_if_nonfinite and not norm.isfinite():
-            raise RuntimeError(
-                f"clip_grad_norm_ found a non-finite norm over all ranks, {norm}, and cannot clip it."
-            )
-        return norm
-
-    clip_grad._get_total_norm = norm_over_ranks
+    return norm
 
 
 def _holding(grad: torch.Tensor) -> torch.Tensor:
@@ -54,28 +77,71 @@ def _holding(grad: torch.Tensor) -> torch.Tensor:
 
 def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     RUNTIME.settle()
-    first = optimizer not in _SEEN
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            if isinstance(param, Placeholder):
-                raise RuntimeError(
-                    "The optimizer was built before the model was wrapped, so it holds parameters that are "
-                    "no longer trained. Build it after wrapping, or wrap with use_orig_params=True."
-                )
-            handle = handle_of(param)
-            if handle is None:
-                continue
+    methods.stop_watching()
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for param in params:
+        if handle := handle_of(param):
             clip.check_reduced(handle, param, "optimizer.step()")
             if handle.holders:
                 raise RuntimeError(
-                    f"optimizer.step() cannot run during the forward or backward of {handle.label}."
+                    f"optimizer.step() cannot run during the forward or backward of {handle.label}. Call it "
+                    "from the training loop, after backward() has returned."
                 )
-            if first:
-                _check_fit(optimizer, handle, param)
-    _SEEN.add(optimizer)
+    if _FITTING.get(optimizer) != len(params):
+        _check_fit(optimizer, params)
+        _FITTING[optimizer] = len(params)
 
 
-def _check_fit(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, param: torch.Tensor) -> None:
+def _check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> None:
+    """What needs checking only in an optimizer's first step."""
+    added = dict(_added_after_wrapping())
+    scaled_locally = any(
+        isinstance(caller, torch.amp.GradScaler)
+        and caller.is_enabled()
+        and not isinstance(caller, ShardedGradScaler)
+        for caller in _callers()
+    )
+    for param in params:
+        if isinstance(param, Placeholder):
+            raise RuntimeError(
+                "The optimizer was built before the model was wrapped, or from a module inside a unit, so it "
+                "holds parameters that are no longer trained. Build it after wrapping from "
+                "model.parameters(), or wrap with use_orig_params=True."
+            )
+        if id(param) in added and param.requires_grad:
+            raise RuntimeError(
+                f"`{added[id(param)]}` was added after wrapping, so its gradient is not averaged and the ranks "
+                "would drift apart. Add it before wrapping, or wrap the new module too."
+            )
+        if handle := handle_of(param):
+            _check_shard(optimizer, handle, param)
+            if scaled_locally and handle.transport.group.size > 1:
+                raise RuntimeError(
+                    "GradScaler looks for overflows in this rank's shards only, so some ranks would skip a "
+                    "step that others take. Use fsdp_flat.sharded_grad_scaler.ShardedGradScaler."
+                )
+
+
+def _added_after_wrapping() -> Iterator[tuple[int, str]]:
+    """The id and name of each parameter in a wrapped model that is neither sharded nor ignored."""
+    seen: set[nn.Module] = set()
+    for wrapper in list(_WRAPPERS):
+        for path, module in wrapper.named_modules(seen):
+            for name in module._parameters.keys() - _WRAPPED_WITH.get(module, ()):
+                if (param := module._parameters[name]) is not None and handle_of(param) is None:
+                    yield id(param), f"{path}.{name}".lstrip(".")
+
+
+def _callers() -> Iterator[object]:
+    """The objects whose methods are running. An optimizer is not told that a scaler steps it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "step":
+            yield frame.f_locals.get("self")
+        frame = frame.f_back
+
+
+def _check_shard(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, param: torch.Tensor) -> None:
     if isinstance(optimizer, _NEED_WHOLE_TENSORS):
         # LBFGS also steers by the loss, which differs between replicas.
         groups = (

@@ -1,13 +1,18 @@
 """Runs a module's forward, or another of its methods, as a call of its unit."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import inspect
+import re
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _torch, bindings
+from .flat_param import handle_of
 from .precision import Conversion
 from .runtime import RUNTIME, Frame
 from .unit import Unit
@@ -21,8 +26,14 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
     frame = RUNTIME.enter(unit, (args, kwargs))
     try:
         output = function(*args, **kwargs)
-    except BaseException:
+    except BaseException as error:
         RUNTIME.exit(frame, failed=True)
+        if "support saved tensor hooks" in str(error) and "torch.func" in str(error):
+            raise RuntimeError(
+                f"The forward of {unit.label} used torch.func's grad, vjp, jacrev or hessian, which torch "
+                "refuses while saved weights are tracked. Use torch.autograd.grad with create_graph=True, "
+                "or torch.func.jvp or jacfwd."
+            ) from error
         raise
     RUNTIME.exit(frame)
     if conversion is not None:
@@ -52,33 +63,117 @@ def as_unit_call(unit: Unit, method: Callable[..., Any]) -> Callable[..., Any]:
     """Make a method such as `generate` work on the wrapper.
 
     Given a tensor, it is taken to compute, and runs as forward does. Otherwise it may well be an
-    accessor that one rank calls alone, so the unit is gathered only if the method turns out to
-    call a module or to use a placeholder.
+    accessor that one rank calls alone, so a unit is gathered only if the method turns out to
+    call one of its modules or to compute with one of its parameters.
     """
+
+    def resumed(generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Each stretch between two yields is a call: the caller may train in between."""
+        sent = None
+        with contextlib.closing(generator):
+            while True:
+                with _OnDemand(unit):
+                    try:
+                        item = generator.send(sent)
+                    except StopIteration as stop:
+                        return stop.value
+                sent = yield item
 
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves((args, kwargs))):
-            return call(unit, method, args, kwargs)
-        frames: list[Frame] = []
-        modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        nesting = RUNTIME.depth, _torch.saved_tensor_hooks()
-
-        def begin() -> None:
-            # The frame outlasts whatever the method has entered by now, so that must be nothing.
-            if not frames and nesting == (RUNTIME.depth, _torch.saved_tensor_hooks()):
-                with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
-                    frames.append(RUNTIME.enter(unit, ()))
-
-        bindings.RESCUERS.append(begin)
-        failed = True
-        try:
-            output = method(*args, **kwargs)
-            failed = False
-        finally:
-            bindings.RESCUERS.pop()
-            for frame in frames:
-                RUNTIME.exit(frame, failed)
-        return output
+            output = call(unit, method, args, kwargs)
+        else:
+            with _OnDemand(unit):
+                output = method(*args, **kwargs)
+        return resumed(output) if inspect.isgenerator(output) else output
 
     return run
+
+
+class _OnDemand:
+    """A call of a unit that begins when a weight is first needed, if ever."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+        self._frames: list[Frame] = []
+        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        self._nesting = RUNTIME.depth, _torch.saved_tensor_hooks()
+
+    def __enter__(self) -> None:
+        if not bindings.RESCUERS:
+            _Watched.start(self._unit)
+        bindings.RESCUERS.append(self._gather)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        bindings.RESCUERS.pop()
+        if not bindings.RESCUERS:
+            stop_watching()
+        with contextlib.ExitStack() as stack:
+            for frame in self._frames:
+                stack.push(functools.partial(_leave, frame, kind is not None))
+
+    def _gather(self, wanted: bindings.Bindings) -> None:
+        # A frame outlasts whatever the method has entered by now, so that must be nothing.
+        if self._nesting != (RUNTIME.depth, _torch.saved_tensor_hooks()):
+            return
+        holder = next((unit for unit in _units(self._unit) if wanted.owner in unit.handles), None)
+        with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
+            for unit in (self._unit, holder) if holder else ():
+                if all(frame.unit is not unit for frame in self._frames):
+                    self._frames.append(RUNTIME.enter(unit, ()))
+                    self._nesting = RUNTIME.depth, _torch.saved_tensor_hooks()
+
+
+def _leave(frame: Frame, failed: bool, kind: type[BaseException] | None, *_: Any) -> None:
+    RUNTIME.exit(frame, failed or kind is not None)
+
+
+def _units(unit: Unit) -> Iterator[Unit]:
+    yield unit
+    for child in unit.children:
+        yield from _units(child)
+
+
+class _Watched(nn.Parameter):
+    """A piece, while a method runs that may take it for the whole weight.
+
+    Computing with it gathers its unit. Writing it, or going through `.data`, acts on the piece.
+    """
+
+    pieces: ClassVar[list[nn.Parameter]] = []
+    _ON_THE_PIECE = re.compile(
+        r"(.*[^_]_|__i(add|sub|mul|div|truediv|pow)__|__setitem__|\..*=|.*_like|new_.*|is_.*|register_.*"
+        r"|detach|data_ptr|untyped_storage|storage_offset|stride|__repr__|__format__)"
+    )
+
+    @classmethod
+    def start(cls, unit: Unit) -> None:
+        handles = [handle for handle in unit.family if handle.use_orig_params and not handle.summoned]
+        cls.pieces = [param for handle in handles for param in handle.params if type(param) is nn.Parameter]
+        for param in cls.pieces:
+            param.__class__ = cls
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = bindings.operation_name(func), kwargs or {}
+        if not (bindings.describes(name) or cls._ON_THE_PIECE.fullmatch(name)):
+            args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs))
+        with _torch.without_torch_function():
+            return func(*args, **kwargs)
+
+    def _whole(self) -> torch.Tensor:
+        handle = handle_of(self)
+        shown = handle and handle.bindings()
+        if handle is None or shown is None:
+            return self
+        index = handle.index_of(self)
+        if not shown.rescue():
+            raise bindings.not_here(handle.names[index])
+        return shown.current()[index]  # type: ignore[return-value]
+
+
+def stop_watching() -> None:
+    """Let pieces be pieces again, as an optimizer needs."""
+    while _Watched.pieces:
+        _Watched.pieces.pop().__class__ = nn.Parameter
