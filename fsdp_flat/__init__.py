@@ -1,5 +1,6 @@
 """Fully Sharded Data Parallel training in the FlatParameter design, with FSDP1's API."""
 
+from . import optim
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -20,6 +21,7 @@ from .api import (
 from .errors import OutOfStepError, RankError, RankLostError, ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
 from .fully_sharded_data_parallel import FullyShardedDataParallel
+from .planning import plan
 
 __all__ = [
     "BackwardPrefetch",
@@ -44,4 +46,6 @@ __all__ = [
     "StateDictConfig",
     "StateDictSettings",
     "StateDictType",
+    "optim",
+    "plan",
 ]

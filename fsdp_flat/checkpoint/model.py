@@ -1,28 +1,146 @@
 """A model's state dict, with the plain model's keys.
 
-The modules' own `state_dict` and `load_state_dict` code runs, hooks and all, while their attributes
-show whole tensors.
+The modules' own `state_dict` code runs, hooks and all, while their attributes show the values.
 """
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+import pickle
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from ..summon import check_at_rest, whole_tensors
+import torch
+
+from ..comm import Transport
+from ..flat_param import FlatParamHandle
+from ..summon import check_at_rest
 from ..unit import Unit, handles_of
+from .names import flat_key
+from .ranks import pack
+from .values import Form, Kind, as_flat_value, export
+
+#: The units whose state dict is being taken, and in which form.
+SAVING: dict[Unit, Form] = {}
+# The id of the last dict that got a handle's whole tensors, and their storages.
+_GIVEN: "weakref.WeakKeyDictionary[FlatParamHandle, tuple[int, list[Any]]]" = weakref.WeakKeyDictionary()
+
+
+def resting_handles(units: list[Unit], call: str) -> list[FlatParamHandle]:
+    """The handles that are not summoned. Their units' buffers get their own precision back."""
+    handles = [handle for handle in handles_of(units) if not handle.summoned]
+    check_at_rest(handles, call)
+    for unit in units:
+        unit.buffers.restore()
+    return handles
 
 
 @contextlib.contextmanager
-def saving(units: list[Unit]) -> Iterator[None]:
-    """Show what the state dict should hold, in the units that do not show whole weights already."""
-    handles = [handle for handle in handles_of(units) if not handle.bound or handle.holders]
-    check_at_rest(handles, "state_dict()")
-    for unit in units:
-        unit.buffers.restore()
+def showing(shown: dict[FlatParamHandle, Sequence[Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for handle in handles:
-            pieces, bindings = handle.pieces(), handle.bindings()
+        for handle, tensors in shown.items():
+            bindings = handle.bindings()
             assert bindings is not None
-            action = f"gathered {handle.label} for state_dict()"
-            bindings.show(whole_tensors(handle, pieces, pieces[0].dtype, action, handle.topology.device))  # type: ignore[arg-type]
             stack.callback(bindings.rest)
+            bindings.show(tensors)
         yield
+
+
+@contextlib.contextmanager
+def saving(units: list[Unit], form: Form, destination: dict[str, Any]) -> Iterator[None]:
+    """Show the values, for the body to put into `destination`. All ranks must enter."""
+    handles = resting_handles(units, "state_dict()")
+    with torch.inference_mode(False):
+        values = _values(handles, form)
+    if form.kind is Kind.WHOLE and form.kept:
+        _keep_ties(values, destination)
+    earlier = len(destination)
+    SAVING.update(dict.fromkeys(units, form))
+    try:
+        with showing(values):
+            yield
+    finally:
+        for unit in units:
+            del SAVING[unit]
+    if form.to_cpu:  # buffers and ignored parameters
+        for key in list(itertools.islice(reversed(destination), max(0, len(destination) - earlier))):
+            if isinstance(destination[key], torch.Tensor):
+                destination[key] = destination[key].cpu()
+
+
+def flat_entries(unit: Unit) -> dict[str, torch.Tensor]:
+    """What a unit adds to a local state dict."""
+    entries = {}
+    for number, handle in enumerate(unit.own):
+        if not handle.summoned:
+            entries[flat_key(number)] = as_flat_value(handle, handle.shard.local.detach())
+    return entries
+
+
+def _values(handles: list[FlatParamHandle], form: Form) -> dict[FlatParamHandle, Sequence[Any]]:
+    if form.kind is Kind.FLAT:
+        for handle in handles:
+            if handle.has_moved():
+                raise RuntimeError(
+                    f"Parameters of {handle.label} were moved or cast since the last forward, so they are "
+                    "not in its flat parameter. Run a forward first, or use SHARDED_STATE_DICT."
+                )
+        return {handle: [None] * len(handle.originals) for handle in handles}
+    by_transport: dict[Transport, list[FlatParamHandle]] = {}
+    for handle in handles:
+        by_transport.setdefault(handle.transport, []).append(handle)
+    values: dict[FlatParamHandle, Any] = {}
+    for transport, members in by_transport.items():
+        if form.kind is Kind.WHOLE and transport.name == "shm":
+            values |= _read_in_place(transport, members, form)
+        for handle in members:
+            if handle not in values:
+                pieces, action = handle.pieces(), f"gathered {handle.label} for state_dict()"
+                values[handle] = export(handle, pieces, pieces[0].dtype, form, action)
+        if form.kind is Kind.PIECES:
+            _share_scalars(transport, members, values)
+    return values
+
+
+def _read_in_place(
+    transport: Transport, handles: list[FlatParamHandle], form: Form
+) -> dict[FlatParamHandle, list[Any]]:
+    """Copy straight out of shared memory, with two rounds for all handles that lie there."""
+    action = f"gathered {handles[0].label} for state_dict()"
+    moved = transport.open(action, sum(handle.has_moved() << at for at, handle in enumerate(handles)))
+    values = {}
+    for at, handle in enumerate(handles):
+        if not moved >> at & 1:
+            gather = transport.gather(handle.shard, handle.dtype, handle.label)
+            views = gather.wait().views(handle.cut.whole, handle.dtype)
+            values[handle] = [view.clone() if form.kept else None for view in views]
+            gather.release()
+    transport.close(action)
+    return values
+
+
+def _share_scalars(
+    transport: Transport, handles: list[FlatParamHandle], values: dict[FlatParamHandle, list[Any]]
+) -> None:
+    """Give all ranks each 0-D parameter, which DCP's staging takes for a plain number."""
+    scalars = [(h, index) for h in handles for index, shape in enumerate(h.layout.shapes) if not shape]
+    if scalars and transport.group.size > 1:
+        mine = {at: piece for at, (h, i) in enumerate(scalars) if (piece := values[h][i].local).numel()}
+        for said in transport.channel.agree("took a sharded state_dict()", value=pack(mine)).values:
+            for at, scalar in pickle.loads(said).items():
+                handle, index = scalars[at]
+                values[handle][index] = scalar.to(values[handle][index].device)
+
+
+def _keep_ties(values: dict[FlatParamHandle, Sequence[Any]], destination: dict[str, Any]) -> None:
+    """Wrappers side by side in a plain module gather a weight that they share once each."""
+    for handle, wholes in values.items():
+        last, storages = _GIVEN.get(handle, (None, []))
+        _GIVEN[handle] = id(destination), [weakref.ref(whole.untyped_storage()) for whole in wholes]
+        if last == id(destination) and any(each() is not None for each in storages):
+            newer = {id(each()): whole for each, whole in zip(storages, wholes, strict=True)}
+            for key, value in destination.items():
+                if type(value) is torch.Tensor and value.layout is torch.strided:
+                    whole = newer.get(id(value.untyped_storage()))
+                    if whole is not None and (value.shape, value.stride()) == (whole.shape, whole.stride()):
+                        destination[key] = whole

@@ -1,0 +1,124 @@
+"""Three methods of torch's that have no hook early enough, wrapped when the first model is.
+
+They change nothing for a module without units, or an optimizer without sharded parameters.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..errors import ShardedError
+from ..flat_param import FlatParamHandle, handle_of
+from ..unit import UnitModule
+from . import _torch
+from .optimizer import State, export_states, is_piece, states_by_param
+from .optimizer_loading import counter_keys, is_cut
+from .piece_tensor import PieceTensor
+from .values import Form, Kind, as_flat_value, as_value, check_range, take_range
+
+
+@functools.cache
+def install(load_model: Callable[[nn.Module, Any, bool, bool], Any]) -> None:
+    load_module, save_optimizer, load_optimizer = (
+        nn.Module.load_state_dict,
+        Optimizer.state_dict,
+        Optimizer.load_state_dict,
+    )
+
+    # A plain module that holds wrappers does not call their `load_state_dict`, nor tell them of errors.
+    @functools.wraps(load_module)
+    def load_with_units(self: nn.Module, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        sharded = any(isinstance(module, UnitModule) for module in self.modules())
+        return (load_model if sharded else load_module)(self, state_dict, strict, assign)
+
+    @functools.wraps(save_optimizer)
+    def save_marked(self: Optimizer) -> State:
+        return _mark_pieces(self, save_optimizer(self))
+
+    @functools.wraps(load_optimizer)
+    def load_unmarked(self: Optimizer, state_dict: State) -> None:
+        load_optimizer(self, _take_pieces(self, state_dict))
+
+    nn.Module.load_state_dict = load_with_units  # type: ignore[method-assign]
+    Optimizer.state_dict = save_marked  # type: ignore[method-assign]
+    Optimizer.load_state_dict = load_unmarked  # type: ignore[method-assign]
+
+
+def _sharded_params(optimizer: Optimizer, raw: State) -> list[tuple[Any, torch.Tensor, FlatParamHandle, int]]:
+    """For each parameter that is cut among ranks: its key in `raw`, itself, its handle and its number."""
+    found, numbers = [], {}
+    for saved, group in zip(raw.get("param_groups", ()), optimizer.param_groups, strict=False):
+        for key, param in zip(saved["params"], group["params"], strict=False):
+            handle = handle_of(param)
+            if handle is not None and handle.transport.group.size > 1:
+                if id(param) not in numbers:
+                    numbers.update({id(each): number for number, each in enumerate(handle.params)})
+                if id(param) in numbers:  # else a placeholder, which a step refuses
+                    found.append((key, param, handle, numbers[id(param)]))
+    return found
+
+
+def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
+    """Say which state is a piece. DCP takes a plain tensor to be the same on all ranks, and keeps one."""
+    sharded = _sharded_params(optimizer, raw)
+    if not sharded:
+        return raw
+    state = dict(raw["state"])
+    if options := _torch.running_get_state_dict_options():
+        if not all(handle.use_orig_params for _, _, handle, _ in sharded):
+            raise ShardedError(
+                "torch's get_state_dict and set_state_dict cannot name the optimizer state of flat "
+                "parameters. Use those of fsdp_flat.checkpoint, or wrap with use_orig_params=True."
+            )
+        exported = export_states(
+            dict.fromkeys(handle for _, _, handle, _ in sharded),
+            states_by_param([group["params"] for group in optimizer.param_groups], raw),
+            Form(Kind.WHOLE if options.full_state_dict else Kind.PIECES, options.cpu_offload),
+        )
+        state.update({key: exported[id(param)] for key, param, _, _ in sharded if exported[id(param)]})
+        return {**raw, "state": state}
+    for key, param, handle, number in sharded:
+        if key in state:
+            mark = as_value if handle.use_orig_params else lambda h, _, shard: as_flat_value(h, shard)
+            state[key] = {
+                k: mark(handle, number, v) if is_piece(param, v) else v for k, v in state[key].items()
+            }
+    return {**raw, "state": state}
+
+
+def _take_pieces(optimizer: Optimizer, raw: State) -> State:
+    """Cut whole and marked values down to what this rank's parameters need."""
+    sharded = _sharded_params(optimizer, raw)
+    if not sharded:
+        return raw
+    state = dict(raw["state"])
+    counters = counter_keys(each for each in state.values() if isinstance(each, Mapping))
+    for key, param, handle, number in sharded:
+        if key not in state:
+            continue
+        shape, start = (handle.layout.numel,), handle.cut.before.numel
+        if handle.use_orig_params:
+            shape, start = handle.layout.shapes[number], handle.cut.own.pieces[number].start  # type: ignore[assignment]
+        state[key] = dict(state[key])
+        for name, value in state[key].items():
+            marked = isinstance(value, PieceTensor)
+            if not isinstance(value, torch.Tensor) or (
+                type(value) is torch.Tensor and value.shape == param.shape
+            ):
+                continue
+            try:
+                if is_cut(shape, name, value, set() if marked else counters):
+                    check_range(value, start, start + param.numel())
+                    piece = take_range(value, start, start + param.numel(), param.shape)
+                    state[key][name] = piece if marked else piece.clone()
+                elif marked:
+                    raise ValueError(f"it has shape {tuple(value.shape)}, but the parameter has {shape}")
+            except ValueError as error:
+                raise ValueError(
+                    f"The optimizer's `{name}` for `{handle.names[number]}` cannot be loaded: {error}."
+                ) from None
+    return {**raw, "state": state}

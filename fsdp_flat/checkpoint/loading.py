@@ -1,0 +1,243 @@
+"""Loads a model's state dict: all of it on all ranks, or nothing on any.
+
+The modules' own loading code and hooks run against stand-ins, which only note what they are given.
+Once every rank has found the dict sound, each copies its own pieces. Nothing is gathered.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from .._torch import no_torch_function
+from ..flat_param import FlatParamHandle
+from ..summon import whole_tensors
+from ..unit import WRAPPED, UnitModule, units_in
+from . import _torch
+from .model import resting_handles, showing
+from .names import flat_key
+from .ranks import groups_of, together
+from .values import as_value, check_range, take_piece, take_range
+
+
+class Incoming(nn.Parameter):
+    """Stands for a whole parameter during a load. It gets values only if a hook computes with it."""
+
+    handle: FlatParamHandle
+    number: int
+    #: What the parameter is to become, if anything.
+    source: torch.Tensor | None = None
+    _is_private = False
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def for_handle(cls, handle: FlatParamHandle) -> list["Incoming"]:
+        made, options = [], {"dtype": handle.params[0].dtype, "device": handle.topology.device}
+        for number, (shape, flag) in enumerate(zip(handle.layout.shapes, handle.trainable(), strict=True)):
+            made.append(_torch.shell(cls, shape, requires_grad=flag, **options))
+            made[-1].handle, made[-1].number = handle, number
+        return made
+
+    def copy_(self, source: Any, non_blocking: bool = False) -> torch.Tensor:
+        if self._is_private or not isinstance(source, torch.Tensor) or source.shape != self.shape:
+            self.whole().copy_(source)
+        else:
+            self.source = source.whole() if isinstance(source, Incoming) else source
+        return self
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.whole()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.source, self._is_private = value, True
+
+    def whole(self) -> torch.Tensor:
+        """A copy that may be edited. Unless a whole tensor has been loaded, all ranks gather it."""
+        handle, number, source = self.handle, self.number, self.source
+        if not self._is_private:
+            if source is not None and type(source) in (torch.Tensor, nn.Parameter):
+                self.source = source.detach().to(self.device, self.dtype, copy=True)
+            else:
+                pieces: list[torch.Tensor | None] = [None] * len(handle.originals)
+                present = handle.params[0].detach()
+                if source is not None:
+                    pieces[number] = take_piece(handle, number, source)
+                elif handle.use_orig_params:
+                    pieces[number] = handle.params[number].detach()
+                else:
+                    pieces[number] = handle.cut.own.views(present)[number]
+                action = f"read `{handle.names[number]}` in load_state_dict()"
+                self.source = whole_tensors(handle, pieces, self.dtype, action, self.device)[number]
+            self._is_private = True
+        assert self.source is not None
+        return self.source
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _Walk:
+    """`nn.Module.load_state_dict`'s descent, but past wrappers, in linear time, and with a way back."""
+
+    def __init__(self, metadata: Mapping[str, Any], assign: bool, flat: bool) -> None:
+        self._metadata, self._assign, self._flat = metadata, assign, flat
+        self.keys = _torch.IncompatibleKeys([], [])
+        self.errors: list[str] = []
+        self.undo: list[Callable[[], object]] = []
+        #: The values that came as flat parameters.
+        self.flat_sources: dict[FlatParamHandle, list[torch.Tensor]] = {}
+
+    def load(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+        metadata = dict(self._metadata.get(prefix[:-1], {}))
+        if self._assign:
+            metadata["assign_to_params_buffers"] = True
+        arguments = (state, prefix, metadata, True, *self.keys, self.errors)
+        if isinstance(module, UnitModule):
+            for hook in module._load_state_dict_pre_hooks.values():
+                hook(*arguments)
+            if self._flat:
+                self._take_flat_params(module._unit.own, state, prefix)
+            self.load(module._modules[WRAPPED], state, prefix)  # type: ignore[arg-type]
+        else:
+            self._remember(module)
+            module._load_from_state_dict(*arguments)
+            parts: dict[str, dict[str, Any]] = {name: {} for name in module._modules}
+            for key, value in state.items() if parts else ():
+                name, dot, _ = key[len(prefix) :].partition(".")
+                if dot and name in parts and key.startswith(prefix):
+                    parts[name][key] = value
+            for name, child in module._modules.items():
+                if child is not None:
+                    self.load(child, parts[name], f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, self.keys)
+
+    def _take_flat_params(self, handles: list[FlatParamHandle], state: dict[str, Any], prefix: str) -> None:
+        for number, handle in enumerate(handles):
+            key = prefix + flat_key(number)
+            if key not in state:
+                self.keys.missing_keys.append(key)
+                continue
+            value, start, numel = state.pop(key), handle.cut.before.numel, handle.cut.own.numel
+            with _naming(key):
+                if value.shape != (handle.layout.numel,):
+                    raise ValueError(
+                        f"it has shape {tuple(value.shape)}, not ({handle.layout.numel},). A local state "
+                        "dict fits only the wrapping and world size that made it"
+                    )
+                check_range(value, start, start + numel)
+            pieces = handle.cut.own.views(take_range(value, start, start + numel, (numel,)))
+            self.flat_sources[handle] = [as_value(handle, *each) for each in enumerate(pieces)]
+
+    def _remember(self, module: nn.Module) -> None:
+        """Note how to restore what is not sharded, which the module loads at once."""
+        for tensors in module._parameters, module._buffers:
+            for name, tensor in tensors.items():
+                if tensor is None or isinstance(tensor, Incoming) or nn.parameter.is_lazy(tensor):
+                    continue
+                if name not in module._non_persistent_buffers_set:
+                    self.undo.append(_restorer(tensors, name, tensor))
+        if type(module).set_extra_state is not nn.Module.set_extra_state:
+            extra = copy.deepcopy(module.get_extra_state())
+            self.undo.append(lambda: module.set_extra_state(extra))
+
+
+def _restorer(tensors: dict[str, Any], name: str, tensor: torch.Tensor) -> Callable[[], None]:
+    saved = tensor.detach().clone()
+
+    def restore() -> None:
+        tensors[name] = tensor
+        if tensor.shape == saved.shape:
+            tensor.detach().copy_(saved)
+        else:
+            tensor.data = saved
+
+    return restore
+
+
+@contextlib.contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RuntimeError(f'Cannot load "{key}": {error}.') from None
+
+
+def load_state_dict(
+    model: nn.Module, state: Mapping[str, Any], strict: bool, assign: bool, flat: bool
+) -> Any:
+    """Load whole or sharded values, or with `flat` a local state dict. All ranks must call it."""
+    handles = resting_handles(units_in(model), "load_state_dict()")
+    walk = _Walk(getattr(state, "_metadata", {}), assign, flat)
+    try:
+        with together(groups_of(handles), "called load_state_dict()"):
+            if not isinstance(state, Mapping):
+                raise TypeError(f"state_dict must be a dict, not {type(state).__name__}.")
+            targets = {handle: handle.pieces() for handle in handles}
+            with showing({h: [None] * len(h.originals) if flat else Incoming.for_handle(h) for h in handles}):
+                walk.load(model, dict(state), "")
+                _raise_errors(model, walk, strict)
+                sources = walk.flat_sources if flat else {h: _sources(h, assign) for h in handles}
+    except BaseException:
+        for undo in reversed(walk.undo):
+            undo()
+        raise
+    for handle, values in sources.items():
+        _write(handle, targets[handle], values)
+    return walk.keys
+
+
+def _raise_errors(model: nn.Module, walk: _Walk, strict: bool) -> None:
+    # In torch's words, which scripts look for.
+    listed = zip(("Missing", "Unexpected"), walk.keys, strict=True) if strict else ()
+    errors = [
+        f"{kind} key(s) in state_dict: " + ", ".join(f'"{key}"' for key in keys) + "."
+        for kind, keys in listed
+        if keys
+    ]
+    if errors := errors + walk.errors:
+        heading = f"Error(s) in loading state_dict for {type(model).__name__}, so nothing was loaded:"
+        raise RuntimeError("\n\t".join([heading, *errors]))
+
+
+def _sources(handle: FlatParamHandle, assign: bool) -> list[Any]:
+    """What each parameter was given, by a copy or by taking its stand-in's place."""
+    bindings = handle.bindings()
+    assert bindings is not None
+    sources = [each.source if isinstance(each, Incoming) else each for each in bindings.current()]
+    dtype = handle.params[0].dtype
+    for source, piece, shape in zip(sources, handle.cut.own.pieces, handle.layout.shapes, strict=True):
+        if source is not None:
+            with _naming(handle.names[piece.param]):
+                if source.shape != shape:
+                    raise ValueError(
+                        f"a hook gave it the shape {tuple(source.shape)}, but it must stay {shape}"
+                    )
+                if assign and source.dtype != dtype:
+                    raise ValueError(
+                        f"assign=True cannot make a sharded parameter of {dtype} into {source.dtype}. Cast "
+                        "the model first, or leave out assign"
+                    )
+                check_range(source, piece.start, piece.stop)
+    return sources
+
+
+def _write(handle: FlatParamHandle, targets: list[torch.Tensor], sources: list[Any]) -> None:
+    for number, (target, source) in enumerate(zip(targets, sources, strict=True)):
+        if source is None:
+            continue
+        if target.numel() or _torch.is_foreign(source):
+            piece = take_piece(handle, number, source)
+            if piece.data_ptr() != target.data_ptr():  # else DCP has loaded it in place
+                target.copy_(piece)
+                continue
+        torch.autograd.graph.increment_version(target)  # so that all ranks refuse a stale backward

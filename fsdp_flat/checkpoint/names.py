@@ -1,0 +1,86 @@
+"""The parameters of a model, sharded or not, under the plain model's names."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..flat_param import FlatParamHandle
+from ..survey import join_names
+from ..unit import handles_of, units_in
+
+_COMPILED = "_orig_mod"
+
+
+class Place(NamedTuple):
+    """Where a sharded parameter lies."""
+
+    handle: FlatParamHandle
+    number: int
+
+
+def uncompiled(name: str) -> str:
+    """A name without the level that `torch.compile` adds."""
+    return name.replace(f"{_COMPILED}.", "")
+
+
+def flat_key(number: int) -> str:
+    """The name of a unit's flat parameter."""
+    return f"_flat_param_{number}" if number else "_flat_param"
+
+
+def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its names, as state dicts have them."""
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from named_modules(child, join_names(name, key))
+
+
+class Names:
+    """Originals are the parameters that the plain model has. A tied one goes by its first name."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
+        self.units = units_in(model)
+        self.handles = handles_of(self.units)
+        for handle in self.handles:
+            handle.has_moved()  # notices parameters that were replaced
+        self._places = {
+            id(param): Place(handle, index)
+            for handle in self.handles
+            for index, param in enumerate(handle.originals)
+        }
+        self._flat = {id(h.params[0]): h for h in self.handles if not h.use_orig_params}
+        #: The original under each name, tied ones under several.
+        self.originals: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        for prefix, module in named_modules(model):
+            for key, param in module._parameters.items():
+                param = vars(module).get(key) if param is None else param  # a placeholder
+                if param is not None and id(param) not in self._flat:
+                    name = uncompiled(join_names(prefix, key))
+                    self.originals[name] = param
+                    self._names.setdefault(id(param), name)
+
+    def of(self, param: torch.Tensor) -> list[str]:
+        """The names behind an optimizer's parameter. There are none if it is not this model's."""
+        originals = self._flat[id(param)].originals if id(param) in self._flat else [param]
+        return [self._names[id(each)] for each in originals if id(each) in self._names]
+
+    def flat_handle(self, param: torch.Tensor) -> FlatParamHandle | None:
+        return self._flat.get(id(param))
+
+    def canonical(self, name: str) -> str | None:
+        """The first name of the parameter that has this one."""
+        return self._names.get(id(self.originals.get(uncompiled(name))))
+
+    def place(self, name: str) -> Place | None:
+        return self._places.get(id(self.originals.get(name)))
+
+    def is_frozen(self, name: str) -> bool:
+        place = self.place(name)
+        flat = place is not None and not place.handle.use_orig_params
+        return not (place.handle.params[0] if place and flat else self.originals[name]).requires_grad

@@ -1,0 +1,132 @@
+"""Between a rank's pieces and the values of a state dict, for parameters and optimizer state alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..flat_param import FlatParamHandle
+from ..summon import whole_tensors
+from . import _torch
+from .piece_tensor import PieceTensor
+
+
+class Kind(Enum):
+    WHOLE = auto()
+    PIECES = auto()
+    #: Cut along the first dimension, as `DTensor`s.
+    ROWS = auto()
+    #: Whole flat parameters' shards. Only a model has this form.
+    FLAT = auto()
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a state dict is to hold."""
+
+    kind: Kind
+    to_cpu: bool = False
+    #: False on a rank that only helps the first one to gather.
+    kept: bool = True
+
+    def device(self, handle: FlatParamHandle) -> torch.device | None:
+        return None if not self.kept else torch.device("cpu") if self.to_cpu else handle.topology.device
+
+
+def export(
+    handle: FlatParamHandle,
+    pieces: Sequence[torch.Tensor | None],
+    dtype: torch.dtype,
+    form: Form,
+    action: str,
+) -> list[Any]:
+    """Values for tensors that are cut like the handle's parameters. All ranks must call it."""
+    device = form.device(handle)
+    if handle.transport.group.size == 1:
+        if form.kind is Kind.WHOLE:
+            return [None if p is None or device is None else p.to(device, copy=True) for p in pieces]
+        return [p.cpu() if p is not None and form.to_cpu else p for p in pieces]
+    if form.kind is Kind.PIECES:
+        return [
+            None if piece is None else as_value(handle, index, piece.cpu() if form.to_cpu else piece)
+            for index, piece in enumerate(pieces)
+        ]
+    if form.kind is Kind.WHOLE:
+        return whole_tensors(handle, pieces, dtype, action, device)
+    with handle.transport.assemble(pieces, handle.cut, dtype, action) as wholes:
+        return _as_dtensors(handle, wholes, form.to_cpu)
+
+
+def as_value(handle: FlatParamHandle, index: int, piece: torch.Tensor) -> torch.Tensor:
+    """This rank's piece of something shaped like parameter `index`, as DCP can save and load it."""
+    if not handle.layout.numels[index]:
+        return piece
+    start = handle.cut.own.pieces[index].start
+    return PieceTensor(piece, handle.layout.shapes[index], start, handle.transport.group)
+
+
+def as_flat_value(handle: FlatParamHandle, shard: torch.Tensor) -> torch.Tensor:
+    """The same for something shaped like the handle's shard."""
+    return PieceTensor(shard, (handle.layout.numel,), handle.cut.before.numel, handle.transport.group)
+
+
+def check_range(value: torch.Tensor, start: int, stop: int) -> None:
+    """Refuse a value from which this rank cannot take elements `start` to `stop`."""
+    if value.is_meta or value.layout is not torch.strided:
+        raise ValueError("it is a meta or sparse tensor, but dense values are needed")
+    if isinstance(value, PieceTensor) and start < stop and not value.start <= start < stop <= value.stop:
+        raise ValueError(
+            f"it holds elements {value.start} to {value.stop}, but this rank needs {start} to {stop}. It "
+            "comes from another rank, world size or wrapping. Go through torch.distributed.checkpoint"
+        )
+
+
+def take_range(value: torch.Tensor, start: int, stop: int, shape: Sequence[int]) -> torch.Tensor:
+    """Flat elements of a value, as a view if possible. For a `DTensor`, all ranks must call it."""
+    if isinstance(value, PieceTensor):
+        value, start, stop = value.local, start - value.start, stop - value.start
+    elif _torch.is_foreign(value):
+        return take_range(_torch.gather_foreign(value), start, stop, shape).clone()
+    if value.requires_grad:
+        value = value.detach()
+    return value if value.shape == shape else value.reshape(-1)[start:stop].view(shape)
+
+
+def take_piece(handle: FlatParamHandle, index: int, value: torch.Tensor) -> torch.Tensor:
+    piece = handle.cut.own.pieces[index]
+    return take_range(value, piece.start, piece.stop, piece.shape)
+
+
+def copy_piece(handle: FlatParamHandle, index: int, whole: torch.Tensor) -> torch.Tensor:
+    """What a rank keeps of a whole tensor that is about to go."""
+    if whole.shape != handle.layout.shapes[index] or not whole.dim():
+        return whole.clone()
+    return as_value(handle, index, take_piece(handle, index, whole).clone())
+
+
+def _as_dtensors(handle: FlatParamHandle, wholes: list[torch.Tensor], to_cpu: bool) -> list[torch.Tensor]:
+    from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
+
+    group, device, mesh = handle.transport.group, handle.topology.device, handle.options.device_mesh
+    if mesh is None:
+        assert group.process_group is not None
+        key = ("mesh", device.type)
+        mesh = group.cache[key] = group.cache.get(key) or DeviceMesh.from_group(
+            group.process_group, device.type
+        )
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    values = []
+    for whole in wholes:
+        if whole.dim() and whole.numel():
+            rows = -(-len(whole) // group.size)
+            local = whole[group.rank * rows : (group.rank + 1) * rows].clone()
+            value: torch.Tensor = DTensor.from_local(
+                local, mesh, placements, shape=whole.shape, stride=whole.stride()
+            )
+        else:
+            value = whole.clone()
+        values.append(value.cpu() if to_cpu else value)
+    return values
