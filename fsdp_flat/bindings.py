@@ -182,6 +182,8 @@ class Bindings:
         self._shadows: list[tuple[dict[str, Any], str, int]] = []
         self._flat_param: list[tuple[dict[str, Any], str, nn.Parameter]] = []
         self._guards: dict[tuple[int, int], tuple[dict[Any, Any], Callable[..., None]]] = {}
+        self._call_guards: list[tuple[dict[Any, Any], Callable[..., None]]] = []
+        self._lifted: Iterable[tuple[dict[Any, Any], Callable[..., None]]] = self._guards.values()
         self._key = id(self)
 
     def hide(self, module: nn.Module, name: str, flat_param: nn.Parameter) -> None:
@@ -210,27 +212,30 @@ class Bindings:
             self._shadows.append((vars(slot.module), slot.name, index))
         self._guard(slot.module, calls=True)
 
-    def show(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Bind one tensor for each parameter."""
+    def show(self, tensors: Sequence[torch.Tensor], to_compute: bool = False) -> None:
+        """Bind one tensor for each parameter. A computation leaves the guards that it will not meet."""
         for target, name, index in self._slots:
             target[name] = tensors[index]
         for target, name, _ in self._shadows:
             target.pop(name, None)
         for target, name, _ in self._flat_param:
             target[name] = None
-        for hooks, _ in self._guards.values():
-            hooks.pop(self._key, None)
+        self._lifted = self._call_guards if to_compute else self._guards.values()
+        key = self._key
+        for hooks, _ in self._lifted:
+            hooks.pop(key, None)
         self.shown = tensors
 
     def rest(self) -> None:
         originals, key = self.originals, self._key
+        hidden = self._hidden
         for target, name, index in self._slots:
-            target[name] = None if self._hidden else originals[index]
+            target[name] = None if hidden else originals[index]
         for target, name, index in self._shadows:
             target[name] = originals[index]
         for target, name, flat_param in self._flat_param:
             target[name] = flat_param
-        for hooks, guard in self._guards.values():
+        for hooks, guard in self._lifted:
             hooks[key] = guard
         self.shown = None
 
@@ -271,6 +276,9 @@ class Bindings:
             ),
             *([(module._forward_pre_hooks, self._refuse_call)] if calls else []),
         ]
+        if calls and (id(module), 2) not in self._guards:
+            self._call_guards.append(guarded[2])
+        self._lifted = self._guards.values()
         for kind, entry in enumerate(guarded):
             self._guards[id(module), kind] = entry
 

@@ -57,7 +57,8 @@ class FlatParamHandle:
         self.layout = layout_for(originals, group.size, options.mixed_precision.param_dtype)
         self.cut = cut_for(self.layout, group.rank)
         self.params: list[nn.Parameter] = originals
-        self._fill_new_shard([piece.of(originals[piece.param].detach()) for piece in self.cut.own.pieces])
+        pieces = [piece.of(originals[piece.param].detach()) for piece in self.cut.own.pieces]
+        self._fill_new_shard(pieces, options.cpu_offload.offload_params)
         if not self.use_orig_params:
             self.params = [FlatParameter(self.shard.local.data, originals[0].requires_grad)]
         self._point_at_shard()
@@ -66,6 +67,8 @@ class FlatParamHandle:
         _HANDLES.update({id(param): self for param in (*originals, *self.params)})
         self.gradient = Gradient(self.cut, self.params, options, topology)
 
+        #: How many units of this size may be gathered ahead of their turn.
+        self.lookahead = self.transport.lookahead(self.cut.own.numel * self.dtype.itemsize)
         self.gather: Gather | None = None
         #: How many running calls, in forward or backward, need the gathered copy.
         self.holders = 0
@@ -105,9 +108,6 @@ class FlatParamHandle:
         """Changes, as autograd would see them: one number for each of `params`."""
         return [param._version + self._generation for param in self.params]
 
-    def version(self, index: int) -> int:
-        return self.params[index]._version + self._generation
-
     def has_moved(self) -> bool:
         """Whether the user has put a parameter, or its `.data`, somewhere other than the shard."""
         bindings = self.bindings()
@@ -130,16 +130,20 @@ class FlatParamHandle:
 
         They go into a new shard, because the user may have kept the old `.data` to swap back in.
         """
-        with torch.inference_mode(False):
-            self._fill_new_shard(self.pieces())
-            self._point_at_shard()
+        self.move(self.options.cpu_offload.offload_params)
         self._generation += 1
         if not self.use_orig_params and (bindings := self.bindings()):
             bindings.describe_as(self.params[0])
 
-    def _fill_new_shard(self, pieces: list[torch.Tensor]) -> None:
+    def move(self, to_host: bool) -> None:
+        """Put the parameters into a new shard, on the host or the device. All ranks must call it."""
+        with torch.inference_mode(False):
+            self._fill_new_shard(self.pieces(), to_host)
+            self._point_at_shard()
+
+    def _fill_new_shard(self, pieces: list[torch.Tensor], to_host: bool) -> None:
         dtype = pieces[0].dtype
-        self.shard: Shard = self.transport.allocate(self.cut, dtype, self.options.cpu_offload.offload_params)
+        self.shard: Shard = self.transport.allocate(self.cut, dtype, to_host)
         Buffer(self.shard.local.untyped_storage()).fill(self.cut.own, dtype, pieces, already_cut=True)
 
     def _point_at_shard(self) -> None:
@@ -244,7 +248,7 @@ class FlatParamHandle:
         """Show weights made from the gathered copy in the modules' attributes."""
         if bindings := self.bindings():
             self._shown_version = weights[0]._version
-            bindings.show(weights)
+            bindings.show(weights, to_compute=True)
 
     def unbind(self) -> RuntimeError | None:
         """Put the attributes at rest. Returns the error to raise if the weights were changed."""

@@ -1,7 +1,6 @@
 """A pass: one outermost forward, or one backward, from the first shard it reads to the last."""
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 
 from .api import BackwardPrefetch
 from .comm import Transport
-from .errors import RankError
 from .flat_param import FlatParamHandle
 from .tape import Call, Tape, dense
 from .unit import Unit
@@ -81,8 +79,7 @@ class Pass:
         """Tell the other ranks, without waiting for them. Returns the waits that are still owed."""
         for transport, epoch in self._epochs.items():
             if transport.channel.epoch == epoch:  # or else the exception is that channel's own
-                with contextlib.suppress(RankError):
-                    transport.channel.post(f"raised an exception in {self.action}")
+                transport.abandon(f"raised an exception in {self.action}")
         gathers = [handle.detach_gather() for handle in self.gathered if not handle.holders]
         return [*gathers, *(transport.finish_uploads for transport in self._epochs)]
 
@@ -182,6 +179,7 @@ class Backward(Pass):
                 leaves = handle.leaves(trainable)
                 handle.bind(leaves)
                 bound.append((handle, leaves))
+        call.check_versions()
         if buffers := call.buffers and call.buffers():
             buffers.lower()
 
@@ -213,7 +211,7 @@ class Backward(Pass):
         """Gather for the calls that the tape will wake next."""
         if call.options.backward_prefetch is not moment or not call.uses:
             return
-        count, events = call.uses[0].handle.transport.lookahead, call.tape.events
+        count, events = call.uses[0].handle.lookahead, call.tape.events
         while count and position:
             position -= 1
             coming = events[position]
@@ -235,7 +233,8 @@ class Backward(Pass):
             if transport is not None:
                 self.join(transport)
         self._reduced[handle] = None
-        self._advance()  # the unit before has had this one's backward to arrive in
+        if not gradient.shards.has_room():
+            self._advance()  # the units before have had this one's backward to arrive in
         steps = gradient.reduce(handle.label)
         next(steps)
         self._reductions.append(steps)

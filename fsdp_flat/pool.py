@@ -5,6 +5,8 @@ buffer's release event. A tensor that still points into the buffer, such as a vi
 a forward returned, is found by the storage's use count: the pool then leaves the memory to it.
 """
 
+import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 
@@ -57,6 +59,16 @@ class Buffer:
         """Each parameter's piece of `span`, which begins at element `start` here."""
         key = (span, dtype, start)
         return self._kept.get(key) or self.keep(key, lambda: span.views(self.typed(dtype)[start:]))
+
+    def chunks(self, nbytes: int, count: int) -> list[memoryview]:
+        """Consecutive ranges of a CPU buffer, for a socket. They keep the memory alive."""
+        return [self._bytes[index * nbytes : (index + 1) * nbytes] for index in range(count)]
+
+    @functools.cached_property
+    def _bytes(self) -> memoryview:
+        array = (ctypes.c_char * self.nbytes).from_address(self.memory.data_ptr())
+        vars(array)["storage"] = self._storage
+        return memoryview(array).cast("B")
 
     def fill(
         self,

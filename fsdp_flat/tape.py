@@ -54,16 +54,6 @@ class Use(NamedTuple):
     versions: list[int]
 
 
-class _SavedWeight(NamedTuple):
-    """A view of a gathered copy, saved without the memory, which goes back to the pool."""
-
-    use: Use
-    dtype: torch.dtype
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: Any
-
-
 class Call:
     """One forward of one unit, with gradients enabled. The graph keeps it, and so its tape, alive."""
 
@@ -85,6 +75,7 @@ class Call:
         #: Whether backward holds its weights now.
         self.awake = False
         self._saved = False
+        self._changed: list[Use] = []
         self._by_storage: dict[int, Use] = {}
         outer = _torch.saved_tensor_hooks()
         enclosing = getattr(outer and outer[0], "__self__", None)
@@ -114,28 +105,47 @@ class Call:
         # The inputs count too, so that a rank whose forward returned early decides as the others.
         self.needs_weights = self.needs_weights or self._saved or (bool(self.uses) and inputs_need_grad())
 
+    def check_versions(self) -> None:
+        """Note which parameters have changed since the forward. Backward may not need those."""
+        self._changed = [use for use in self.uses if use.handle.versions() != use.versions]
+
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        if self._outer is None:
-            return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
-        return torch.autograd.graph.saved_tensors_hooks(self._pack_outer, self._unpack_outer)
+        if self._outer is not None:
+            return torch.autograd.graph.saved_tensors_hooks(self._pack_outer, self._unpack_outer)
+        pooled = any(use.handle.gather.pooled for use in self.uses)  # type: ignore[union-attr]
+        return torch.autograd.graph.saved_tensors_hooks(
+            self._pack_pooled if pooled else self._pack, self._unpack
+        )
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         self._saved = True
-        if type(tensor) in _DENSE_TYPES and tensor.layout is torch.strided:
-            use = self._by_storage.get(_torch.storage_id(tensor))
-            if use is not None and not (tensor.is_conj() or tensor.is_neg()):
-                return _SavedWeight(use, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
         # Detached, or an output would keep its own node alive. Hooks turn off autograd's version check.
         return tensor.detach(), tensor._version
+
+    def _pack_pooled(self, tensor: torch.Tensor) -> Any:
+        self._saved = True
+        use = self._use_of(tensor)
+        if use is None or tensor.is_conj() or tensor.is_neg():
+            return tensor.detach(), tensor._version
+        return None, (use.handle, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _unpack(self, saved: Any) -> torch.Tensor:
         if not self.awake:
             self.tape.listener.wake(self)
-        if type(saved) is _SavedWeight:
-            return self._saved_weight(saved)
-        tensor, version = saved
-        if tensor._version != version:
+        tensor, detail = saved
+        if tensor is None:  # a view of a gathered copy, whose memory went back to the pool
+            handle, dtype, *geometry = detail
+            if not self.awake:
+                raise RuntimeError(
+                    f"The weights that {self.label} saved are sharded until backward reaches it."
+                )
+            tensor = handle.gather.buffer.typed(dtype).as_strided(*geometry)
+            if self._changed:
+                self._refuse_if_changed(handle, tensor)
+        elif tensor._version != detail:
             raise _modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)} in {self.label}")
+        elif self._changed and (use := self._use_of(tensor)):
+            self._refuse_if_changed(use.handle, tensor)
         return tensor
 
     def _pack_outer(self, tensor: torch.Tensor) -> Any:
@@ -147,15 +157,18 @@ class Call:
             self.tape.listener.wake(self)
         return self._outer[1](saved)  # type: ignore[index]
 
-    def _saved_weight(self, saved: _SavedWeight) -> torch.Tensor:
-        handle, dtype, _, versions = saved.use
-        param = handle.layout.param_at(saved.offset * saved.dtype.itemsize // dtype.itemsize)
-        index = param if handle.use_orig_params else 0
-        if handle.version(index) != versions[index]:
-            raise _modified(f"`{handle.names[param]}` was changed between the forward and its backward")
-        if not self.awake or handle.gather is None:
-            raise RuntimeError(f"The weights that {self.label} saved are sharded until backward reaches it.")
-        return handle.gather.buffer.typed(saved.dtype).as_strided(saved.shape, saved.stride, saved.offset)
+    def _use_of(self, tensor: torch.Tensor) -> Use | None:
+        """Whose gathered copy the tensor is a view of, if anyone's."""
+        if type(tensor) in _DENSE_TYPES and tensor.layout is torch.strided:
+            return self._by_storage.get(_torch.storage_id(tensor))
+        return None
+
+    def _refuse_if_changed(self, handle: FlatParamHandle, weight: torch.Tensor) -> None:
+        for _, dtype, _, versions in (use for use in self._changed if use.handle is handle):
+            param = handle.layout.param_at(int(weight.storage_offset()) * weight.itemsize // dtype.itemsize)
+            index = param if handle.use_orig_params else 0
+            if handle.versions()[index] != versions[index]:
+                raise _modified(f"`{handle.names[param]}` was changed between the forward and its backward")
 
 
 _DENSE_TYPES = (torch.Tensor, Weight)

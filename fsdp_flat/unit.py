@@ -38,9 +38,9 @@ class Unit:
         #: The unit that ran after this one last time, in forward (False) and in recomputation (True).
         self.successor: dict[bool, weakref.ref[Unit]] = {}
         #: How many units' gathers may run ahead of a forward.
-        self.lookahead = topology.shards.lookahead and (
-            topology.shards.lookahead + options.forward_prefetch + (not options.limit_all_gathers)
-        )
+        self.lookahead = min((handle.lookahead for handle in self.handles), default=0)
+        if self.lookahead:
+            self.lookahead += options.forward_prefetch + (not options.limit_all_gathers)
         # Handles hold their bindings weakly.
         self._bindings = [handle.bindings() for handle in self.handles]
         for child in children:

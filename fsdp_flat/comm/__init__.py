@@ -1,5 +1,6 @@
 """How bytes travel between ranks, and the checks that travel with them. Knows no modules."""
 
+import os
 import weakref
 
 import torch
@@ -53,8 +54,10 @@ def _choose(group: Group, name: str, device: torch.device) -> str:
     if device.type != "cpu":
         return "local" if group.size == 1 else "collective"
     if name == "p2p" and group.size > 1:
-        if not group.runs_on_host(device):
-            raise ValueError("transport='p2p' needs a process group whose CPU backend is gloo.")
+        if not _plain_tcp(group, device):
+            raise ValueError(
+                "transport='p2p' needs a process group whose CPU backend is gloo over plain TCP."
+            )
         return name
     segments = segments_for(group)
     if isinstance(segments, Segments):
@@ -63,4 +66,13 @@ def _choose(group: Group, name: str, device: torch.device) -> str:
         return "local"
     if name == "shm":
         raise ValueError(f"transport='shm' cannot be used, because {segments}. Use 'auto' or 'p2p'.")
-    return "p2p" if group.runs_on_host(device) and group.size <= _P2P_MOST_RANKS else "collective"
+    return "p2p" if _plain_tcp(group, device) and group.size <= _P2P_MOST_RANKS else "collective"
+
+
+def _plain_tcp(group: Group, device: torch.device) -> bool:
+    """`p2p` sends over TCP itself, which must not bypass the TLS or InfiniBand that gloo was given."""
+    return group.runs_on_host(device) and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") in (
+        "TCP",
+        "TCP_LAZY",
+        "UV",
+    )

@@ -7,6 +7,7 @@ closed socket shows a dead rank at once.
 
 import collections
 import contextlib
+import functools
 import itertools
 import marshal
 import os
@@ -100,8 +101,6 @@ class Channel:
     ) -> None:
         #: Grows when the ranks are found out of step, which voids all rounds under way.
         self.epoch = 0
-        #: The rounds posted in this epoch.
-        self.count = 0
         self._rank, self._global_rank, self._timeout = rank, global_rank, timeout
         self._outgoing = list(outgoing.values())
         self._inboxes = [_Inbox(peer, link) for peer, link in incoming.items()]
@@ -110,13 +109,16 @@ class Channel:
             ([outgoing[(rank + d) % size] for d in stage], [by_peer[(rank - d) % size] for d in stage])
             for stage in (stages(size) if outgoing else [])
         ]
-        self._by_descriptor = {inbox.link.fileno(): inbox for inbox in self._inboxes}
         self._poll = select.poll()
-        for descriptor in self._by_descriptor:
-            self._poll.register(descriptor, select.POLLIN)
+        self._watched: dict[int, Callable[[], None]] = {}
+        self._adopted: list[socket.socket] = []
+        for inbox in self._inboxes:
+            self.watch(inbox.link, select.POLLIN, functools.partial(self._read, inbox))
         self._journal: list[str] = []
         self._open: collections.deque[Round] = collections.deque()
         self._lost: str | None = None
+        self._notice: tuple[str, bool] | None = None
+        self.last_mismatch = ""
         _CHANNELS.add(self)
 
     def note(self, action: str) -> None:
@@ -129,7 +131,6 @@ class Channel:
         if self._lost:
             raise RankLostError(self._lost)
         posted = Round((*self._journal, action), value, bits, 1 << self._rank)
-        self.count += 1
         if self._stages:
             self._journal.clear()
             self._open.append(posted)
@@ -155,10 +156,50 @@ class Channel:
         deadline = time.monotonic() + seconds
         while True:
             self._pump(min(0.05, seconds))
-            if any(inbox.closed or inbox.notice for inbox in self._inboxes):
-                return lambda: self._raise_loss(self._inboxes, action)
+            gone = [inbox.peer for inbox in self._inboxes if inbox.closed]
+            if gone or self._notice:
+                return functools.partial(self._raise_loss, gone, action)
             if time.monotonic() >= deadline:
                 return None
+
+    def watch(self, link: socket.socket, event: int, ready: Callable[[], None]) -> None:
+        """While this rank waits, call `ready` whenever `poll` reports the event for the link."""
+        self._poll.register(link, event)
+        self._watched[link.fileno()] = ready
+
+    def unwatch(self, link: socket.socket) -> None:
+        if self._watched.pop(link.fileno(), None):
+            self._poll.unregister(link)
+
+    def adopt(self, links: list[socket.socket]) -> None:
+        """Close these links when the epoch ends, as whatever they carry is then void."""
+        self._adopted += links
+
+    def wait_for(self, missing: Callable[[], list[int]], action: str) -> None:
+        """Wait until `missing` lists no more ranks, for as long as they live and the group allows."""
+        started = None
+        while ranks := missing():
+            if started is None:
+                started = time.monotonic()
+            elif (waited := time.monotonic() - started) > 0.1 and waited > self._timeout():
+                self._give_up(
+                    f"Timed out: {self._names([self._rank])} waited {waited:.0f} s, the process group's "
+                    f"timeout, for {self._names(ranks)} after it {action}. All ranks must make the same "
+                    "calls, on the same number of batches. If a rank is only slow, raise the timeout.",
+                    died=False,
+                )
+            if self._notice:
+                self._give_up(*self._notice)
+            self._pump(0.25)
+
+    def explain_break(self, ranks: list[int], epoch: int, action: str) -> NoReturn:
+        """Raise for adopted links that have closed: the ranks were out of step, or these have died."""
+        if self.epoch == epoch and self._open:
+            self.collect(self._open[-1])
+        if self.epoch != epoch:
+            raise OutOfStepError(self.last_mismatch)
+        self._pump(0)
+        self._raise_loss(ranks, action)
 
     def name_ranks(self, ranks: int) -> str:
         members = [rank for rank in range(ranks.bit_length()) if ranks >> rank & 1]
@@ -168,6 +209,7 @@ class Channel:
 
     def close(self, reason: str) -> None:
         self._lost = reason
+        self._close_adopted()
         for link in *self._outgoing, *(inbox.link for inbox in self._inboxes):
             link.close()
 
@@ -181,36 +223,39 @@ class Channel:
         if len(current.journals) == 1:
             self._open.popleft().done = True
             return
-        error = OutOfStepError(self._explain(current.journals))
+        self.last_mismatch = self._explain(current.journals)
+        self._close_adopted()
+        error = OutOfStepError(self.last_mismatch)
         for voided in self._open:
             voided.error = error
         self._open.clear()
         self._journal.clear()
-        self.epoch, self.count = self.epoch + 1, 0
+        self.epoch += 1
 
     def _await(self, sources: list[_Inbox], action: str) -> None:
-        started = None
-        while missing := [inbox for inbox in sources if not inbox.has(self.epoch)]:
-            if started is None:
-                started = time.monotonic()
-            elif (waited := time.monotonic() - started) > 0.1 and waited > self._timeout():
-                self._give_up(
-                    f"Timed out: {self._me()} waited {waited:.0f} s, the process group's timeout, for "
-                    f"{self._names(missing)} after it {action}. All ranks must make the same calls, on "
-                    "the same number of batches. If a rank is only slow, raise the group's timeout.",
-                    died=False,
-                )
+        def missing() -> list[int]:
+            late = [inbox for inbox in sources if not inbox.has(self.epoch)]
             # A rank that has said its part of this round and then left has done no harm yet.
-            if any(inbox.closed for inbox in missing) or any(inbox.notice for inbox in self._inboxes):
-                self._raise_loss(missing, action)
-            self._pump(0.25)
+            if gone := [inbox.peer for inbox in late if inbox.closed]:
+                self._raise_loss(gone, action)
+            return [inbox.peer for inbox in late]
+
+        self.wait_for(missing, action)
 
     def _pump(self, seconds: float) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):
-            inbox = self._by_descriptor[descriptor]
-            inbox.read()
-            if inbox.closed:
-                self._poll.unregister(descriptor)
+            self._watched[descriptor]()
+
+    def _read(self, inbox: _Inbox) -> None:
+        inbox.read()
+        self._notice = self._notice or inbox.notice
+        if inbox.closed:
+            self.unwatch(inbox.link)
+
+    def _close_adopted(self) -> None:
+        while self._adopted:
+            self.unwatch(self._adopted[-1])
+            self._adopted.pop().close()
 
     def _send(self, links: Iterable[socket.socket], message: tuple[Any, ...]) -> None:
         body = marshal.dumps(message)
@@ -228,14 +273,13 @@ class Channel:
                 except OSError:
                     break  # the peer is gone, which collecting the round reports
 
-    def _raise_loss(self, suspects: list[_Inbox], action: str) -> NoReturn:
-        for inbox in self._inboxes:
-            if inbox.notice:
-                self._give_up(*inbox.notice)
-        gone = self._names([inbox for inbox in suspects if inbox.closed])
+    def _raise_loss(self, gone: list[int], action: str) -> NoReturn:
+        if self._notice:  # the first cause, which may be why these ranks left
+            self._give_up(*self._notice)
         self._give_up(
-            f"Lost {gone}: it died or exited while {self._me()} waited for it after it {action}. Its own "
-            "log has the cause. If it ended normally, it ran fewer batches or calls than the other ranks.",
+            f"Lost {self._names(gone)}: it died or exited while {self._names([self._rank])} waited for it "
+            f"after it {action}. Its own log has the cause. If it ended normally, it ran fewer batches or "
+            "calls than the other ranks.",
             died=True,
         )
 
@@ -261,11 +305,8 @@ class Channel:
             "units in the same order, on the same number of batches."
         )
 
-    def _me(self) -> str:
-        return self.name_ranks(1 << self._rank)
-
-    def _names(self, inboxes: list[_Inbox]) -> str:
-        return self.name_ranks(sum(1 << inbox.peer for inbox in inboxes))
+    def _names(self, ranks: list[int]) -> str:
+        return self.name_ranks(sum(1 << rank for rank in set(ranks)))
 
 
 def _close_in_child() -> None:

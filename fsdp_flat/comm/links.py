@@ -42,10 +42,10 @@ def host_identity() -> str:
 
 
 def connect(
-    rank: int, size: int, share: Share, one_host: bool, timeout: float
+    rank: int, size: int, share: Share, one_host: bool, timeout: float, distances: list[int] | None = None
 ) -> tuple[dict[int, socket.socket], dict[int, socket.socket]]:
-    """Open a one-way link for each distance. Returns the outgoing and incoming ones, by peer."""
-    distances = [distance for stage in stages(size) for distance in stage]
+    """Open a one-way link for each distance, by default the stages'. Returns (outgoing, incoming)."""
+    distances = distances or [distance for stage in stages(size) for distance in stage]
     family, address = (socket.AF_INET, "127.0.0.1") if one_host else _own_address()
     token = secrets.token_hex(16)
     with socket.create_server((address, 0), family=family, backlog=2 * len(distances)) as listener:

@@ -4,18 +4,20 @@ Each rank owns and writes its slice of it, and only between `close` and `open`, 
 So a gather moves nothing. Gradients go through two shared slots, used in turn.
 """
 
+import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
-from ..errors import RankError
+from ..errors import OutOfStepError
 from ..layout import Cut
 from ..pool import Buffer, Pool
+from .channel import Channel, Round
 from .group import Group
-from .segments import Segments, forget_writes
-from .transport import Gather, Pending, Shard, Tensors, Transport, average_into, fill_outbox
+from .segments import Segments, forget_writes, rounded
+from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, average, fill_outbox
 
 
 @dataclass(eq=False)
@@ -45,41 +47,85 @@ class _Resident(Gather):
 
 
 class _Slots:
-    """Two shared buffers, used in turn by a group's operations, one operation at a time.
+    """Two shared buffers, which batches of operations use in turn.
 
-    A rank posts the round of an operation only after it has read the slot of the one before. So
-    when that round is in, the older slot is free to be written again.
+    A rank posts the round of a batch only after it has read all of the batch before. So when that
+    round is in, the older slot is free to be written again.
     """
 
-    def __init__(self, segments: Segments) -> None:
-        self._segments = segments
+    def __init__(self, segments: Segments, channel: Channel, batch_bytes: int) -> None:
+        self._segments, self._channel, self._batch_bytes = segments, channel, batch_bytes
+        self.epoch = channel.epoch
         self._buffers: list[Buffer | None] = [None, None]
-        self.turn = 0
-        self.unfinished: Pending | None = None
+        self._turn = 0
+        self._used = 0  # bytes of the batch so far
+        self._readers: collections.deque[Callable[[], None]] = collections.deque()
+        self._round: Round | None = None
+        self._action = ""
 
-    def next(self, nbytes: int) -> Buffer:
-        if self.unfinished is not None:
-            self.unfinished()
-        buffer = self._buffers[self.turn]
+    @property
+    def filling(self) -> bool:
+        return bool(self._used) and self._round is None
+
+    def claim(self, nbytes: int, action: str) -> tuple[Buffer, int]:
+        """Room in the batch: a buffer, and the byte at which the room begins."""
+        buffer, nbytes = self._buffers[self._turn], rounded(nbytes)
+        if self._used and not (self.filling and buffer is not None and self._used + nbytes <= buffer.nbytes):
+            self.finish()
+            buffer = self._buffers[self._turn]
+        self._channel.note(action)
         if buffer is None or buffer.nbytes < nbytes:
-            buffer = self._buffers[self.turn] = Buffer(self._segments.allocate(nbytes).shared)
-        self.turn ^= 1
-        return buffer
+            region = self._segments.allocate(max(nbytes, 2 * self._batch_bytes))
+            buffer = self._buffers[self._turn] = Buffer(region.shared)
+        start, self._used, self._action = self._used, self._used + nbytes, action
+        return buffer, start
 
-    def reset(self) -> None:
-        """After the ranks were out of step, they may disagree on the turn and on the sizes."""
-        self._buffers, self.turn, self.unfinished = [None, None], 0, None
+    def written(self, read: Callable[[], None]) -> Pending:
+        """This rank has written its part of the room. `read` will run once all ranks have."""
+        readers = self._readers
+        readers.append(read)
+        if self._used >= self._batch_bytes:
+            self._round = self._channel.post(self._action)
+        return lambda: self.finish() if readers else None
+
+    def finish(self) -> None:
+        if self.epoch != self._channel.epoch:
+            raise OutOfStepError(self._channel.last_mismatch)
+        self._round = self._round or self._channel.post(self._action)
+        self._channel.collect(self._round)
+        while self._readers:
+            self._readers.popleft()()
+        self._readers, self._round, self._used, self._turn = collections.deque(), None, 0, self._turn ^ 1
+
+    def rewind(self) -> None:
+        """After a barrier both slots are free. A model of one unit then touches only the first."""
+        if not self._used:
+            self._turn = 0
+
+    def abandon(self) -> None:
+        """Forget the batch. After an exception the ranks may not have got equally far with it."""
+        self._readers.clear()
+        self._round, self._used = None, 0
+        self.epoch = -1  # a slower rank may still read either slot, so take new ones
 
 
 class ShmTransport(Transport):
     name = "shm"
-    lookahead = 0
 
     def __init__(self, group: Group, pool: Pool, segments: Segments) -> None:
         super().__init__(group, pool)
         self._segments = segments
-        self._slots = _Slots(segments)
-        self._epoch = self.channel.epoch
+        self._slots = self._new_slots()
+
+    def lookahead(self, nbytes: int) -> int:
+        return 0
+
+    def has_room(self) -> bool:
+        return self._slots.filling
+
+    def abandon(self, action: str) -> None:
+        self._slots.abandon()
+        super().abandon(action)
 
     def reserve(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
         return self._segments.reserve(nbytes)
@@ -100,8 +146,7 @@ class ShmTransport(Transport):
 
     def close(self, action: str, bits: int = 0, *, may_defer: bool = False) -> int:
         bits = self.channel.agree(action, bits=bits).bits
-        if self._slots.unfinished is None:
-            self._slots.turn = 0  # so that a model of one unit touches one slot only
+        self._slots.rewind()
         return bits
 
     def gather(self, shard: Shard, dtype: torch.dtype, unit: str) -> Gather:
@@ -116,44 +161,32 @@ class ShmTransport(Transport):
     def assemble(
         self, pieces: Tensors, cut: Cut, dtype: torch.dtype, action: str
     ) -> Iterator[list[torch.Tensor]]:
-        slot = self._next_slot(cut.whole.numel * dtype.itemsize, action)
-        slot.fill(cut.own, dtype, pieces, cut.before.numel, already_cut=True)
-        self.channel.agree(action)
-        yield slot.views(cut.whole, dtype)
+        slot, start = self._claim(cut.whole.numel, dtype, action)
+        slot.fill(cut.own, dtype, pieces, start + cut.before.numel, already_cut=True)
+        self._slots.finish()
+        yield slot.views(cut.whole, dtype, start)
 
     def reduce_scatter(self, grads: Tensors, cut: Cut, dtype: torch.dtype, out: Buffer, unit: str) -> Pending:
-        action = f"reduced the gradients of {unit}"
         rank, size, numel = cut.rank, self.group.size, cut.own.numel
         if size == 1:
             out.fill(cut.own, dtype, grads)
             return lambda: None
         outbox = (size - 1) * numel
-        slot = self._next_slot(size * outbox * dtype.itemsize, action)
-        fill_outbox(slot, grads, cut, dtype, rank * outbox)
-        posted = self.channel.post(action)
-        out.fill(cut.own, dtype, grads)
-        slots = self._slots
+        slot, start = self._claim(size * outbox, dtype, f"reduced the gradients of {unit}")
+        fill_outbox(slot, grads, cut, dtype, start + rank * outbox)
+        starts = [
+            start + peer * outbox + (rank - (rank > peer)) * numel for peer in range(size) if peer != rank
+        ]
+        return self._slots.written(lambda: average(out, grads, cut, dtype, slot, starts))
 
-        def finish() -> None:
-            if slots.unfinished is finish:
-                slots.unfinished = None
-                self.channel.collect(posted)
-                starts = (
-                    peer * outbox + (rank - (rank > peer)) * numel for peer in range(size) if peer != rank
-                )
-                average_into(out.flat(dtype, numel), [slot.flat(dtype, numel, start) for start in starts])
-            elif not posted.done:
-                raise posted.error or RankError(f"This rank was interrupted after it {action}.")
+    def _new_slots(self) -> _Slots:
+        return _Slots(self._segments, self.channel, self.group.size * BATCH_BYTES)
 
-        slots.unfinished = finish
-        return finish
-
-    def _next_slot(self, nbytes: int, action: str) -> Buffer:
-        if self._epoch != self.channel.epoch:
-            self._epoch = self.channel.epoch
-            self._slots.reset()
-        self.channel.note(action)  # comes before the round that a growing slot needs
-        return self._slots.next(nbytes)
+    def _claim(self, numel: int, dtype: torch.dtype, action: str) -> tuple[Buffer, int]:
+        if self._slots.epoch != self.channel.epoch:  # the ranks may disagree on the turn and the sizes
+            self._slots = self._new_slots()
+        slot, start = self._slots.claim(numel * dtype.itemsize, action)
+        return slot, start // dtype.itemsize
 
     def _share(self, cut: Cut, dtype: torch.dtype) -> tuple[torch.Tensor, Buffer]:
         """A new shared flat parameter: this rank's slice to write, and the whole to read."""

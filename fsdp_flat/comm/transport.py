@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..errors import RankError
 from ..layout import Cut
 from ..pool import Buffer, Pool
 from ..streams import Event, Lane
@@ -15,6 +16,8 @@ from .group import Group
 Pending = Callable[[], Event]
 #: One tensor for each parameter of a flat parameter. None stands for zeros.
 Tensors = Sequence[torch.Tensor | None]
+#: Small units are sent on without waiting for each other, until they add up to this much.
+BATCH_BYTES = 2**19
 
 
 @dataclass(eq=False)
@@ -36,6 +39,8 @@ class Gather:
     ) -> None:
         self.buffer, self.dtype = buffer, dtype
         self._pool, self._pending = pool, pending
+        #: Whether the memory is lent, rather than where the parameters always lie.
+        self.pooled = pool is not None
 
     def wait(self) -> Buffer:
         """Let the compute stream read the buffer."""
@@ -59,13 +64,19 @@ class Transport:
     """
 
     name: str
-    #: How many units to gather ahead in forward, to keep the link busy.
-    lookahead = 1
 
     def __init__(self, group: Group, pool: Pool) -> None:
         self.group, self.pool = group, pool
         self.channel, self.streams, self.device = group.channel, pool.streams, pool.device
         self._last_upload: Event = None
+
+    def lookahead(self, nbytes: int) -> int:
+        """How many units of this size to gather ahead, to keep the link busy."""
+        return 1
+
+    def has_room(self) -> bool:
+        """Whether another reduction should start before those under way are finished."""
+        return False
 
     def reserve(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
         """Announce the flat parameters that will be allocated inside the context."""
@@ -103,6 +114,11 @@ class Transport:
             self.channel.collect(posted)
         return posted.bits
 
+    def abandon(self, action: str) -> None:
+        """In place of `close`, after an exception: tell the other ranks, and do not wait for them."""
+        with contextlib.suppress(RankError):
+            self.channel.post(action)
+
     def finish_uploads(self) -> None:
         # The host may write an offloaded shard at any time from now on.
         self.streams.block(self._last_upload)
@@ -136,7 +152,7 @@ class Transport:
     def reduce_scatter(self, grads: Tensors, cut: Cut, dtype: torch.dtype, out: Buffer, unit: str) -> Pending:
         """Start to average whole gradients over the ranks, in `dtype`, into this rank's shard of them.
 
-        `grads` may be dropped on return. The compute stream must be free to write `out`.
+        The compute stream must be free to write `out`.
         """
         raise NotImplementedError
 
@@ -153,7 +169,29 @@ def fill_outbox(outbox: Buffer, grads: Tensors, cut: Cut, dtype: torch.dtype, st
         outbox.fill(cut.after, dtype, grads, start + cut.before.numel)
 
 
-def average_into(mine: torch.Tensor, others: Sequence[torch.Tensor]) -> None:
+def average(
+    out: Buffer, grads: Tensors, cut: Cut, dtype: torch.dtype, inbox: Buffer, starts: list[int]
+) -> None:
+    """Write the mean of this rank's shard of `grads` and the other ranks', which lie at `starts`."""
+    span, others = cut.own, [inbox.flat(dtype, cut.own.numel, start) for start in starts]
+    mine = [grads[piece.param] for piece in span.filled]
+    if (
+        span.numel < BATCH_BYTES
+        or span.gaps
+        or not others
+        or any(grad is None or grad.dtype != dtype for grad in mine)
+    ):
+        out.fill(span, dtype, grads)
+        average_into(out.flat(dtype, span.numel), others)
+        return
+    # Straight from autograd's tensors, which saves a pass over a shard too large for the cache.
+    targets, first = out.views(span, dtype), inbox.views(span, dtype, starts[0])
+    for piece, grad in zip(span.filled, mine, strict=True):
+        torch.lerp(piece.of(grad), first[piece.param], 0.5, out=targets[piece.param])  # type: ignore[arg-type]
+    average_into(out.flat(dtype, span.numel), others[1:], counted=2)
+
+
+def average_into(mean: torch.Tensor, others: Sequence[torch.Tensor], counted: int = 1) -> None:
     """A running mean: one pass for each other rank, none to divide, and no sum that could overflow."""
-    for count, other in enumerate(others, start=2):
-        mine.lerp_(other, 1 / count)
+    for count, other in enumerate(others, start=counted + 1):
+        mean.lerp_(other, 1 / count)
