@@ -183,7 +183,7 @@ class Bindings:
         self._flat_param: list[tuple[dict[str, Any], str, nn.Parameter]] = []
         self._guards: dict[tuple[int, int], tuple[dict[Any, Any], Callable[..., None]]] = {}
         self._call_guards: list[tuple[dict[Any, Any], Callable[..., None]]] = []
-        self._lifted: Iterable[tuple[dict[Any, Any], Callable[..., None]]] = self._guards.values()
+        self._lifted = self._call_guards  # the guards that `rest` puts back
         self._key = id(self)
 
     def hide(self, module: nn.Module, name: str, flat_param: nn.Parameter) -> None:
@@ -220,7 +220,7 @@ class Bindings:
             target.pop(name, None)
         for target, name, _ in self._flat_param:
             target[name] = None
-        self._lifted = self._call_guards if to_compute else self._guards.values()
+        self._lifted = self._call_guards if to_compute else list(self._guards.values())
         key = self._key
         for hooks, _ in self._lifted:
             hooks.pop(key, None)
@@ -278,9 +278,9 @@ class Bindings:
         ]
         if calls and (id(module), 2) not in self._guards:
             self._call_guards.append(guarded[2])
-        self._lifted = self._guards.values()
         for kind, entry in enumerate(guarded):
             self._guards[id(module), kind] = entry
+            entry[0][self._key] = entry[1]
 
     def _refuse_call(self, module: nn.Module, args: Any) -> None:
         if not self.rescue():

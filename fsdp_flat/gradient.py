@@ -1,6 +1,6 @@
 """A flat parameter's gradient, on its way from autograd's whole tensors to the optimizer's `.grad`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -30,6 +30,10 @@ class Gradient:
     """
 
     def __init__(self, cut: Cut, params: list[nn.Parameter], options: Options, topology: Topology) -> None:
+        #: Takes over each reduction, to update the parameters as soon as it is done.
+        self.follower: Callable[[Iterator[None]], Iterator[None]] | None = None
+        #: How many calls forward has made since `follower` last reset this.
+        self.calls = 0
         #: False under `no_sync`.
         self.sync = True
         self.shards: Transport = topology.shards
@@ -46,13 +50,18 @@ class Gradient:
         self._reduced: Buffer | None = None  # lasts from step to step
         self._dtype = params[0].dtype  # of what `_reduced` holds
         self._began = False  # whether this backward has begun to write `_reduced`
-        self._attempt = 0
+        #: Grows when a backward fails.
+        self.attempt = 0
         self._done: Event = None
 
     def add(self, grads: Sequence[torch.Tensor | None]) -> None:
         """Take whole gradients from autograd, one or None for each original."""
+        # As plain values: not sparse, and outside the graph that `create_graph` builds.
+        grads = [
+            g.detach().to_dense() if g is not None and (g.is_sparse or g.requires_grad) else g for g in grads
+        ]
         if self._fresh is None:
-            self._fresh = list(grads)
+            self._fresh = grads
             return
         dtype = self._reduce_dtype()
         for index, (old, new) in enumerate(zip(self._fresh, grads, strict=True)):
@@ -72,7 +81,7 @@ class Gradient:
 
     def reduce(self, unit: str) -> Iterator[None]:
         """Average the gradients over all ranks. It yields wherever it has left work under way."""
-        cut, pool, dtype, attempt = self._cut, self._pool, self._reduce_dtype(), self._attempt
+        cut, pool, dtype, attempt = self._cut, self._pool, self._reduce_dtype(), self.attempt
         grads, used = self._take_fresh()
         if self.unreduced is not None and not self._began:
             grads = list(cut.whole.views(self._accumulate(grads)))
@@ -89,12 +98,12 @@ class Gradient:
         with _torch.profiler_label("wait", unit):
             done, lane = pending(), Lane.REDUCE
         mean = out.flat(dtype, cut.own.numel)
-        if self.replicas is not None and attempt == self._attempt:
+        if self.replicas is not None and attempt == self.attempt:
             pending = self.replicas.all_reduce(mean, done, unit)
             yield
             done, lane = pending(), Lane.REPLICATE
         if not direct:
-            if attempt == self._attempt:
+            if attempt == self.attempt:
                 done = self._deposit(mean, adding, done, Lane.DOWNLOAD if self._offloaded else lane)
             pool.give(out, done)
         self._done = done
@@ -102,6 +111,8 @@ class Gradient:
     def publish(self) -> list[nn.Parameter]:
         """Give a `.grad` to the params in `used`, which by now holds every rank's, and return them."""
         self.wait()
+        if not self._began:
+            return []
         if self.unreduced is not None:
             for index in self._shown:
                 self._params[index].grad = None
@@ -129,7 +140,7 @@ class Gradient:
     def abandon(self) -> None:
         """After a failed backward: reductions under way will finish without changing any `.grad`."""
         self._fresh, self.used, self._began = None, 0, False
-        self._attempt += 1
+        self.attempt += 1
 
     def free(self) -> None:
         """Let go of the memory that lasts from step to step. Any `.grad` keeps its values."""

@@ -29,7 +29,10 @@ class Piece(NamedTuple):
 
     def of(self, full: torch.Tensor) -> torch.Tensor:
         """Cut this piece out of a tensor that has the parameter's shape."""
-        return full if self.whole else full.reshape(-1)[self.start : self.stop].view(self.shape)
+        if self.whole:
+            return full
+        full = full.contiguous()  # a part has one row, so any stride does for the other dimensions
+        return full.as_strided(self.shape, (1,) * len(self.shape), full.storage_offset() + self.start)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,10 @@
 """A pass: one outermost forward, or one backward, from the first shard it reads to the last."""
 
 import collections
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,15 +12,17 @@ from torch import nn
 from .api import BackwardPrefetch
 from .comm import Transport
 from .flat_param import FlatParamHandle
-from .tape import Call, Tape, dense
+from .tape import Call, Tape
 from .unit import Unit
 
 
 class Pass:
     """What a pass has started, so that it can be finished, or undone after an exception."""
 
-    def __init__(self, action: str) -> None:
+    def __init__(self, action: str, trains: bool = False) -> None:
         self.action = action
+        #: Whether it is a forward that a backward may follow.
+        self.trains = trains
         #: The calls that are running, outermost first.
         self.depth = 0
         self.tape: Tape | None = None
@@ -96,27 +101,29 @@ class Backward(Pass):
         self._touched: set[FlatParamHandle] = set()
         self._reductions: list[Iterator[None]] = []
 
-    def wake(self, call: Call) -> None:
-        self._replay(call.tape, len(call.tape.events) if call.ended is None else call.ended)
+    def wake(self, tape: Tape, call: Call) -> None:
+        self._replay(tape, len(tape.events) if call.ended is None else call.ended)
         # Still asleep if autograd went out of order, or if backward runs inside the call's forward.
         self._wake(call)
 
-    def deliver(self, call: Call, hand_over: Callable[[], None]) -> None:
-        late = self._cursors.get(call.tape, len(call.tape.events)) <= call.began
-        self._replay(call.tape, call.began + 1)
-        self._touched.update(use.handle for use in call.uses)
-        hand_over()
+    def deliver(self, tape: Tape, call: Call, grads: list[tuple[FlatParamHandle, Any]]) -> None:
+        late = self._cursors.get(tape, len(tape.events)) <= call.began
+        self._replay(tape, call.began + 1)
+        for handle, each in grads:
+            self._touched.add(handle)
+            handle.gradient.add(each)
+        grads.clear()  # the reduction decides how long they live
         if late:
-            self._retire(call, late=True)
+            self._retire(call, call.trained)
         else:
-            self._replay(call.tape, call.began)
+            self._replay(tape, call.began)
 
     def finish(self) -> list[nn.Parameter]:
         """Bring every unit to rest, and return the parameters that got a gradient."""
         for tape in sorted(self._cursors, key=lambda each: -each.serial):
             self._replay(tape, 0)
         for call in list(self._awake):
-            self._retire(call, late=True)
+            self._retire(call, call.trained)
         for family in self._families.values():  # held back by `no_sync`, in a unit not called since
             for handle in family:
                 if (
@@ -156,10 +163,11 @@ class Backward(Pass):
             cursors[tape] = at = cursors[tape] - 1
             call = tape.events[at]
             if at == call.began:
-                self._retire(call, late=False)
+                self._retire(call, call.reduces)
+                self._prefetch(tape, at, BackwardPrefetch.BACKWARD_POST)
             elif call.needs_weights:
                 self._wake(call)
-                self._prefetch(call, at, BackwardPrefetch.BACKWARD_PRE)
+                self._prefetch(tape, at, BackwardPrefetch.BACKWARD_PRE)
 
     def _wake(self, call: Call) -> None:
         if call.awake:
@@ -179,7 +187,7 @@ class Backward(Pass):
                 leaves = handle.leaves(trainable)
                 handle.bind(leaves)
                 bound.append((handle, leaves))
-        call.check_versions()
+        call.weights_changed = any(use.handle.versions() != use.versions for use in call.uses)
         if buffers := call.buffers and call.buffers():
             buffers.lower()
 
@@ -189,29 +197,29 @@ class Backward(Pass):
         for handle, leaves in self._awake.pop(call):
             handle.unbind()
             grads = [leaf.grad for leaf in leaves]
-            if any(grad is not None for grad in grads):
+            if any(map(operator.is_not, grads, itertools.repeat(None))):
                 for leaf in leaves:
                     leaf.grad = None
                 self._touched.add(handle)
-                handle.gradient.add(dense(grads))
+                handle.gradient.add(grads)
         for use in call.uses:
             use.handle.holders -= 1
 
-    def _retire(self, call: Call, late: bool) -> None:
+    def _retire(self, call: Call, reduces: list[FlatParamHandle]) -> None:
         if call in self._awake:
             self._sleep(call)
         for use in call.uses:
             if not use.handle.holders:
                 use.handle.reshard()
-        for handle in [use.handle for use in call.uses if True in use.trainable] if late else call.reduces:
+        for handle in reduces:
             self._reduce(handle)
-        self._prefetch(call, call.began, BackwardPrefetch.BACKWARD_POST)
 
-    def _prefetch(self, call: Call, position: int, moment: BackwardPrefetch) -> None:
+    def _prefetch(self, tape: Tape, position: int, moment: BackwardPrefetch) -> None:
         """Gather for the calls that the tape will wake next."""
+        call = tape.events[position]
         if call.options.backward_prefetch is not moment or not call.uses:
             return
-        count, events = call.uses[0].handle.lookahead, call.tape.events
+        count, events = call.uses[0].handle.lookahead, tape.events
         while count and position:
             position -= 1
             coming = events[position]
@@ -225,7 +233,7 @@ class Backward(Pass):
         gradient = handle.gradient
         self._touched.add(handle)
         self.join(handle.transport)
-        if not gradient.sync:
+        if not gradient.sync and gradient.follower is None:
             handle.transport.channel.note(f"held back the gradients of {handle.label} under no_sync")
             gradient.keep()
             return
@@ -236,6 +244,8 @@ class Backward(Pass):
         if not gradient.shards.has_room():
             self._advance()  # the units before have had this one's backward to arrive in
         steps = gradient.reduce(handle.label)
+        if gradient.follower is not None:
+            steps = gradient.follower(steps)
         next(steps)
         self._reductions.append(steps)
 

@@ -13,10 +13,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from . import _torch
+from .capture import Capture, plain_weights
 from .errors import RankError
 from .flat_param import FlatParamHandle
 from .passes import Backward, Pass
-from .tape import Call, Tape, Use, plain_weights
+from .tape import Call, Tape, Use
 from .unit import Unit
 
 
@@ -26,7 +27,7 @@ class Frame:
     def __init__(self, unit: Unit, running: Pass, inputs: Any) -> None:
         self.unit, self.running, self.inputs = unit, running, inputs
         self.handles: list[FlatParamHandle] = []
-        self.call: Call | None = None
+        self.capture: Capture | None = None
         self.hooks: torch.autograd.graph.saved_tensors_hooks | None = None
         self.summoned: list[tuple[Any, Any]] = []
 
@@ -77,7 +78,7 @@ class Runtime:
         return frame
 
     def exit(self, frame: Frame, failed: bool = False) -> None:
-        running, call = frame.running, frame.call
+        running, capture = frame.running, frame.capture
         running.depth -= 1
         if frame.hooks is not None:
             frame.hooks.__exit__()
@@ -87,8 +88,14 @@ class Runtime:
         error = next(filter(None, errors), None)
         for handle in frame.handles:
             handle.holders -= 1
-        if call is not None:
-            call.end(lambda: any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(frame.inputs)))
+        if capture is not None:
+            call = capture.call
+            capture.tape.end(call)
+            if call.uses and not call.needs_weights:
+                # The inputs count too, so that a rank whose forward returned early decides as the others.
+                call.needs_weights = capture.saved or any(
+                    getattr(leaf, "requires_grad", False) for leaf in tree_leaves(frame.inputs)
+                )
         if not running.depth:
             running.tape = None
         if running is self._forward:  # a recomputed unit stays gathered: its backward comes next
@@ -102,7 +109,8 @@ class Runtime:
             if handle := reference():
                 handle.reshard()
         self._lingering = []
-        return Pass("a forward" if torch.is_grad_enabled() else "a forward without gradients")
+        trains = torch.is_grad_enabled()
+        return Pass("a forward" if trains else "a forward without gradients", trains)
 
     def _bind(self, frame: Frame) -> None:
         unit, running, full_precision = frame.unit, frame.running, frame.unit.full_precision
@@ -113,6 +121,7 @@ class Runtime:
         dtypes = [handle.compute_dtype(full_precision) for handle in handles]
         for handle, dtype in zip(handles, dtypes, strict=True):
             handle.holders += 1
+            handle.gradient.calls += running.trains
             frame.handles.append(handle)
             running.join(handle.transport)
             handle.transport.channel.note(f"ran {unit.label}")
@@ -126,17 +135,17 @@ class Runtime:
         else:
             unit.buffers.restore()
         if not torch.is_grad_enabled():
-            weights = [plain_weights(handle.views()) for handle in handles]
+            weights: list[Any] = [plain_weights(handle.views()) for handle in handles]
         else:
             frame.summoned = [_refuse_backward(handle) for handle in summoned]
             if running.tape is None:
-                running.tape = Tape(self, running.opened, unit.family)
+                running.tape = Tape(running.opened, unit.family)
             uses = [
                 Use(h, dtype, h.trainable(), h.versions()) for h, dtype in zip(handles, dtypes, strict=True)
             ]
-            frame.call = Call(running.tape, uses, unit.options, unit.buffers if lowered else None, unit.label)
-            weights = frame.call.weights()
-            hooks = frame.call.hooks()
+            frame.capture = Capture(self, running.tape, running.tape.begin(unit, uses, lowered))
+            weights = frame.capture.weights()
+            hooks = frame.capture.hooks()
             hooks.__enter__()
             frame.hooks = hooks
         for handle, each in zip(handles, weights, strict=True):
@@ -166,7 +175,7 @@ class Runtime:
 
     def _leave_forward(self, frame: Frame, failed: bool) -> None:
         running, resharding = frame.running, frame.unit.options.reshards_after_forward
-        backward_follows = frame.call is not None and frame.call.needs_weights and not failed
+        backward_follows = frame.capture is not None and frame.capture.call.needs_weights and not failed
         if backward_follows and not (resharding and running.depth):
             self._for_backward += frame.handles
             if resharding:
@@ -182,7 +191,7 @@ class Runtime:
         try:
             if not failed:
                 running.release(keep)
-                running.close(may_defer=frame.call is not None)
+                running.close(may_defer=frame.capture is not None)
         except BaseException:
             failed = True
             raise
@@ -192,12 +201,12 @@ class Runtime:
 
     # Backward
 
-    def wake(self, call: Call) -> None:
+    def wake(self, tape: Tape, call: Call) -> None:
         if _torch.in_backward():  # a saved tensor can also be read from outside, to inspect a graph
-            self._running_backward().wake(call)
+            self._running_backward().wake(tape, call)
 
-    def deliver(self, call: Call, hand_over: Callable[[], None]) -> None:
-        self._running_backward().deliver(call, hand_over)
+    def deliver(self, tape: Tape, call: Call, grads: list[tuple[FlatParamHandle, Any]]) -> None:
+        self._running_backward().deliver(tape, call, grads)
 
     def _running_backward(self) -> Backward:
         if self._backward is None:
