@@ -39,7 +39,8 @@ class Capture:
 
     def weights(self) -> list[Sequence[torch.Tensor]]:
         """For each use, the tensors that forward computes with. Their gradients come back here."""
-        views, inputs, hooked = [], [], False
+        views, hooked = [], False
+        inputs: list[torch.Tensor] = []
         for use in self.call.uses:
             views.append(use.handle.views())
             self._by_storage[_torch.storage_id(views[-1][0])] = use

@@ -141,6 +141,8 @@ class Gradient:
         """After a failed backward: reductions under way will finish without changing any `.grad`."""
         self._fresh, self.used, self._began = None, 0, False
         self.attempt += 1
+        if any(param.grad is not None for param in self._params):
+            self.wait()  # a stream may still be adding to them, and the program is free to zero them next
 
     def free(self) -> None:
         """Let go of the memory that lasts from step to step. Any `.grad` keeps its values."""

@@ -88,11 +88,11 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
                     "from the training loop, after backward() has returned."
                 )
     if _FITTING.get(optimizer) != len(params):
-        _check_fit(optimizer, params)
+        check_fit(optimizer, params)
         _FITTING[optimizer] = len(params)
 
 
-def _check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> None:
+def check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> None:
     """What needs checking only in an optimizer's first step."""
     added = dict(_added_after_wrapping())
     scaled_locally = any(
@@ -110,8 +110,8 @@ def _check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> 
             )
         if id(param) in added and param.requires_grad:
             raise RuntimeError(
-                f"`{added[id(param)]}` was added after wrapping, so its gradient is not averaged and the ranks "
-                "would drift apart. Add it before wrapping, or wrap the new module too."
+                f"`{added[id(param)]}` was added after wrapping, so its gradient is not averaged and the "
+                "ranks would drift apart. Add it before wrapping, or wrap the new module too."
             )
         if handle := handle_of(param):
             _check_shard(optimizer, handle, param)

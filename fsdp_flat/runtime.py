@@ -5,6 +5,7 @@ models, and one backward may run through several.
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -43,11 +44,14 @@ class Runtime:
         self._lingering: list[weakref.ref[FlatParamHandle]] = []
         # Waits that an exception left undone. Doing them at once could hide it behind a hang.
         self._owed: list[Callable[[], object]] = []
+        # On an accelerator, a failed backward may be abandoned from autograd's own thread.
+        self._abandoning = threading.RLock()
 
     def settle(self) -> None:
         """Finish whatever an exception has left. Every operation of ours begins with this."""
-        if self._backward is not None and not _torch.in_backward():
-            self._abandon_backward(self._backward)
+        with self._abandoning:
+            if self._backward is not None and not _torch.in_backward():
+                self._abandon_backward(self._backward)
         while self._owed:
             with contextlib.suppress(RankError):  # the channel reports it again if it still matters
                 self._owed.pop(0)()
@@ -226,11 +230,12 @@ class Runtime:
         return self._backward
 
     def _abandon_backward(self, backward: Backward) -> None:
-        if self._backward is backward:
-            self._backward = None
-            self._owed += backward.abandon()
-        if self._backward is None:
-            self._callback = None
+        with self._abandoning:
+            if self._backward is backward:
+                self._backward = None
+                self._owed += backward.abandon()
+            if self._backward is None:
+                self._callback = None
 
 
 class _NoBackward(torch.autograd.Function):

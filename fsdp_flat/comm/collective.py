@@ -48,7 +48,8 @@ class CollectiveTransport(Transport):
 
     def _reduce(self, whole: torch.Tensor, mean: torch.Tensor, action: str) -> Pending:
         if not self._on_host:
-            staged, average = self.streams.record(), dist.ReduceOp.AVG
+            staged = self.streams.record()
+            average = dist.ReduceOp.AVG if self.group.size > 1 else dist.ReduceOp.SUM  # NCCL's AVG needs two
             return self._launch(Lane.REDUCE, staged, action, _torch.reduce_scatter, mean, whole, op=average)
         # Gloo's reduce-scatter is an all-reduce of a copy. Swapping shards moves half as much.
         inbox = self.pool.take(whole.nbytes)
