@@ -43,7 +43,7 @@ def _functions(holder: Any, module: str) -> Iterator[FunctionType]:
         value = value.fget if isinstance(value, property) else value
         if isinstance(value, FunctionType | staticmethod | classmethod):
             # Not a decorator's own function, whose code other packages share.
-            function = inspect.unwrap(getattr(value, "__func__", value))
+            function = inspect.unwrap(value if isinstance(value, FunctionType) else value.__func__)
             if isinstance(function, FunctionType) and function.__module__ == module:
                 yield function
 

@@ -111,7 +111,9 @@ class WholeOptimizer(Optimizer):
 
     def _all_seats(self) -> list[Seat]:
         params = [param for group in self.param_groups for param in group["params"]]
-        if len(params) != len(self._seats) or any(a is not b for a, b in zip(params, self._seats, strict=True)):
+        if len(params) != len(self._seats) or any(
+            a is not b for a, b in zip(params, self._seats, strict=True)
+        ):
             raise RuntimeError(
                 "The parameters in param_groups were changed, but each has an owner by now. Use "
                 "add_param_group, or build a new optimizer."
@@ -211,6 +213,6 @@ def _check_no_closure(optimizer: Optimizer) -> None:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ValueError(
-            f"{type(optimizer).__name__} evaluates the model during its step, and moves all parameters as one "
-            "vector, so its work cannot be split among ranks by parameter."
+            f"{type(optimizer).__name__} evaluates the model during its step, and moves all parameters as "
+            "one vector, so its work cannot be split among ranks by parameter."
         )
