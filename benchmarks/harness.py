@@ -1,5 +1,6 @@
 """What the benchmarks share: the contenders, starting ranks, timing, and tables."""
 
+import argparse
 import json
 import math
 import os
@@ -17,12 +18,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from models import Batch, Workload
+from models import MODELS, Batch, Workload
 from torch import nn
 from torch.distributed import fsdp as torch_fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import fsdp_flat
+from fsdp_flat.optim import step_in_backward
 from fsdp_flat.wrap import ModuleWrapPolicy
 
 
@@ -72,7 +74,7 @@ def ours(model: nn.Module, workload: Workload, transport: str, use_orig_params: 
     dtype = workload.param_dtype
     sharded = fsdp_flat.FullyShardedDataParallel(
         model,
-        auto_wrap_policy=ModuleWrapPolicy(workload.unit_classes),
+        auto_wrap_policy=ModuleWrapPolicy(workload.unit_classes(model)),
         mixed_precision=fsdp_flat.MixedPrecision(param_dtype=dtype) if dtype else None,
         use_orig_params=use_orig_params,
         transport=transport,
@@ -80,11 +82,17 @@ def ours(model: nn.Module, workload: Workload, transport: str, use_orig_params: 
     return Trainer(sharded)
 
 
+def ours_in_backward(model: nn.Module, workload: Workload) -> Trainer:
+    trainer = ours(model, workload, "shm", use_orig_params=False)
+    step_in_backward(trainer.model, trainer.optimizer)
+    return trainer
+
+
 def fsdp1(model: nn.Module, workload: Workload, use_orig_params: bool) -> Trainer:
     dtype = workload.param_dtype
     sharded = torch_fsdp.FullyShardedDataParallel(
         model,
-        auto_wrap_policy=torch_fsdp.wrap.ModuleWrapPolicy(workload.unit_classes),
+        auto_wrap_policy=torch_fsdp.wrap.ModuleWrapPolicy(workload.unit_classes(model)),
         mixed_precision=torch_fsdp.MixedPrecision(param_dtype=dtype) if dtype else None,
         use_orig_params=use_orig_params,
         device_id=torch.device("cpu"),  # Without it FSDP1 looks for an accelerator.
@@ -95,8 +103,9 @@ def fsdp1(model: nn.Module, workload: Workload, use_orig_params: bool) -> Traine
 def fsdp2(model: nn.Module, workload: Workload) -> Trainer:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     precision = torch_fsdp.MixedPrecisionPolicy(param_dtype=workload.param_dtype)
+    classes = workload.unit_classes(model)
     for module in reversed(list(model.modules())):  # Inner units go first.
-        if module is model or isinstance(module, workload.unit_classes):
+        if module is model or isinstance(module, classes):
             torch_fsdp.fully_shard(module, mesh=mesh, mp_policy=precision)
     return Trainer(model)
 
@@ -132,13 +141,34 @@ def _both_modes(name: str, label: str, role: Role, shard: Callable[..., Trainer]
 
 CONTENDERS: dict[str, Contender] = {
     **_both_modes("shm", "fsdp_flat `shm`", Role.OURS, partial(ours, transport="shm")),
+    "shm-in-backward": Contender("fsdp_flat `shm`, `step_in_backward`", Role.OURS, ours_in_backward),
     **_both_modes("p2p", "fsdp_flat `p2p`", Role.OURS, partial(ours, transport="p2p")),
     **_both_modes("collective", "fsdp_flat `collective`", Role.OURS, partial(ours, transport="collective")),
     **_both_modes("fsdp1", "FSDP1", Role.PEER, fsdp1),
     "fsdp2": Contender("FSDP2", Role.PEER, fsdp2),
     "floor": Contender("floor (no communication)", Role.FLOOR, floor),
 }
-DEFAULT_CONTENDERS = [name for name in CONTENDERS if not name.startswith("collective")]
+DEFAULT_CONTENDERS = ["shm", "shm-orig", "p2p", "collective", "fsdp1", "fsdp1-orig", "fsdp2", "floor"]
+
+
+def able(contenders: Sequence[str], workload: Workload) -> list[str]:
+    """Those of the contenders that can train the workload."""
+    return [name for name in contenders if not (name == "fsdp1" and workload.partly_frozen)]
+
+
+def best_peer(figures: Mapping[str, float]) -> float | None:
+    return min((value for name, value in figures.items() if CONTENDERS[name].role is Role.PEER), default=None)
+
+
+def common_arguments(
+    description: str | None, models: list[str], contenders: list[str]
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=models, help="default: %(default)s")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=contenders, help="default: %(default)s")
+    add("--world-size", type=int, default=2, help="gloo ranks, of one thread each (default: %(default)s)")
+    return parser
 
 
 def launch(function: Callable[..., Any], world_size: int, *args: Any) -> Any:

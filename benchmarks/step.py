@@ -14,7 +14,18 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import CONTENDERS, DEFAULT_CONTENDERS, Role, hardware, launch, markdown_table, time_interleaved
+from harness import (
+    CONTENDERS,
+    DEFAULT_CONTENDERS,
+    Role,
+    able,
+    best_peer,
+    common_arguments,
+    hardware,
+    launch,
+    markdown_table,
+    time_interleaved,
+)
 from models import DEFAULT_MODELS, MODELS
 
 # The first steps allocate optimizer state and buffers, and record the order of the units.
@@ -65,11 +76,7 @@ def disagreements(model: str, results: Results) -> list[str]:
 
 def table(results: Results) -> str:
     medians = {name: statistics.median(result["ms"]) for name, result in results.items()}
-
-    def best(role: Role) -> float | None:
-        return min((ms for name, ms in medians.items() if CONTENDERS[name].role is role), default=None)
-
-    peer, floor = best(Role.PEER), best(Role.FLOOR)
+    peer, floor = best_peer(medians), medians.get("floor")
     rows = [
         [
             CONTENDERS[name].label,
@@ -84,14 +91,9 @@ def table(results: Results) -> str:
 
 
 def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common_arguments(__doc__, DEFAULT_MODELS, DEFAULT_CONTENDERS)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=DEFAULT_MODELS, help="default: %(default)s")
-    add(
-        "--contenders", nargs="+", choices=CONTENDERS, default=DEFAULT_CONTENDERS, help="default: %(default)s"
-    )
     add("--rounds", type=int, default=15, help="timed steps for each contender (default: %(default)s)")
-    add("--world-size", type=int, default=2, help="gloo ranks, of one thread each (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write every step's time and loss to this file")
     args = parser.parse_args()
     if args.rounds < 1 or args.world_size < 1:
@@ -108,7 +110,7 @@ def main() -> None:
     measured = {}
     for model in args.models:
         # Fresh ranks for each model, so that its figures do not depend on which models ran before it.
-        results = launch(measure, args.world_size, model, args.contenders, args.rounds)
+        results = launch(measure, args.world_size, model, able(args.contenders, MODELS[model]), args.rounds)
         measured[model] = results
         if args.json:
             report = {"hardware": hardware(), "world_size": args.world_size, "models": measured}

@@ -159,12 +159,11 @@ class Runtime:
         """Gather the units that followed this one last time, and drop wrong guesses."""
         recomputing = running is not self._forward
         if running.last_unit is not None:
-            running.last_unit.successor[recomputing] = weakref.ref(unit)
+            running.last_unit.learn_successor(recomputing, unit)
         running.last_unit = coming = unit
         wanted: dict[FlatParamHandle, torch.dtype] = {}
         for _ in range(unit.lookahead):
-            successor = coming.successor.get(recomputing)
-            if successor is None or (found := successor()) is None:
+            if (found := coming.successor(recomputing)) is None:
                 break
             coming = found
             for handle in coming.handles:
@@ -191,7 +190,7 @@ class Runtime:
             return
         keep, self._for_backward, self._forward = self._for_backward, [], None
         if running.last_unit is not None:
-            running.last_unit.successor.pop(False, None)
+            running.last_unit.learn_successor(False, None)
         try:
             if not failed:
                 running.release(keep)

@@ -35,8 +35,7 @@ class Unit:
         )
         self.is_root = True
         self.label = ""
-        #: The unit that ran after this one last time, in forward (False) and in recomputation (True).
-        self.successor: dict[bool, weakref.ref[Unit]] = {}
+        self._successors: dict[bool, tuple[weakref.ref[Unit], int]] = {}
         #: How many units' gathers may run ahead of a forward.
         self.lookahead = min((handle.lookahead for handle in self.handles), default=0)
         if self.lookahead:
@@ -45,6 +44,18 @@ class Unit:
         self._bindings = [handle.bindings() for handle in self.handles]
         for child in children:
             child.is_root = False
+
+    def successor(self, recomputing: bool) -> "Unit | None":
+        """The unit that ran after this one last time."""
+        unit, epoch = self._successors.get(recomputing, (None, None))
+        # Ranks that were out of step have learnt different orders, and must prefetch alike.
+        return unit() if unit and epoch == self.topology.shards.channel.epoch else None
+
+    def learn_successor(self, recomputing: bool, unit: "Unit | None") -> None:
+        if unit is None:
+            self._successors.pop(recomputing, None)
+        else:
+            self._successors[recomputing] = weakref.ref(unit), self.topology.shards.channel.epoch
 
     @property
     def full_precision(self) -> bool:

@@ -1,0 +1,233 @@
+"""Time everything around the training step against FSDP1 and FSDP2, each through its own interface.
+
+A contender that cannot do an operation on CPU ranks is shown as "-", with its error below the table.
+"""
+
+import contextlib
+import copy
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from harness import (
+    CONTENDERS,
+    Trainer,
+    able,
+    best_peer,
+    common_arguments,
+    hardware,
+    launch,
+    markdown_table,
+    time_interleaved,
+)
+from models import MODELS, Batch
+from torch.distributed import fsdp as torch_fsdp
+from torch.distributed.checkpoint import state_dict as torch_state
+
+import fsdp_flat
+
+FULL = torch_state.StateDictOptions(full_state_dict=True)
+
+
+class Wrapped:
+    """The operations of FSDP1's interface, which is also ours. Each returns the call to time."""
+
+    def __init__(self, trainer: Trainer, batch: Batch, folder: str) -> None:
+        self.trainer, self.batch, self.folder = trainer, batch, folder
+        self.model: Any = trainer.model
+        self.optimizer = trainer.optimizer
+
+    def no_grad_forward(self) -> Callable[[], object]:
+        return torch.no_grad()(lambda: self.model(*self.batch))
+
+    def generation(self) -> Callable[[], object]:
+        """Eight forwards of a growing prefix."""
+        return torch.no_grad()(lambda: [self.model(*(x[:, :n] for x in self.batch)) for n in range(1, 9)])
+
+    def accumulation(self) -> Callable[[], object]:
+        """Three batches without reducing, and a fourth with the step."""
+
+        def run() -> None:
+            with self.no_sync():
+                for _ in range(3):
+                    self.model(*self.batch).backward()
+            self.trainer.step(self.batch)
+
+        return run
+
+    def clipping(self) -> Callable[[], object]:
+        self.model(*self.batch).backward()
+        return partial(self.clip, 1.0)
+
+    def summon_full_params(self) -> Callable[[], object]:
+        return partial(self.summon, with_grads=False)
+
+    def summon_with_grads(self) -> Callable[[], object]:
+        self.model(*self.batch).backward()
+        return partial(self.summon, with_grads=True)
+
+    def state_dict(self) -> Callable[[], Any]:
+        return self.model.state_dict
+
+    def load_state_dict(self) -> Callable[[], object]:
+        return partial(self.model.load_state_dict, self.state_dict()())
+
+    def optim_state_dict(self) -> Callable[[], Any]:
+        return partial(self.model.optim_state_dict, self.model, self.optimizer)
+
+    def load_optim_state(self) -> Callable[[], object]:
+        state = self.optim_state_dict()()
+        convert = partial(self.model.optim_state_dict_to_load, self.model, self.optimizer)
+        return lambda: self.optimizer.load_state_dict(convert(copy.copy(state)))
+
+    def sharded_save(self) -> Callable[[], object]:
+        return lambda: dcp.save(self.sharded_state(), checkpoint_id=self.folder)
+
+    def sharded_load(self) -> Callable[[], object]:
+        self.sharded_save()()
+
+        def run() -> None:
+            state = self.sharded_state()
+            dcp.load(state, checkpoint_id=self.folder)
+            self.state_functions().set_state_dict(
+                self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+            )
+
+        return run
+
+    def sharded_state(self) -> dict[str, Any]:
+        found = self.state_functions().get_state_dict(self.model, self.optimizer)
+        return dict(zip(["model", "optim"], found, strict=True))
+
+    def state_functions(self) -> Any:
+        return fsdp_flat if isinstance(self.model, fsdp_flat.FullyShardedDataParallel) else torch_state
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return self.model.no_sync()
+
+    def clip(self, max_norm: float) -> object:
+        return self.model.clip_grad_norm_(max_norm)
+
+    def summon(self, with_grads: bool) -> None:
+        with self.model.summon_full_params(self.model, with_grads=with_grads):
+            pass
+
+
+class Composable(Wrapped):
+    """The same with FSDP2."""
+
+    def state_dict(self) -> Callable[[], Any]:
+        return partial(torch_state.get_model_state_dict, self.model, options=FULL)
+
+    def load_state_dict(self) -> Callable[[], object]:
+        state = self.state_dict()()
+        return lambda: torch_state.set_model_state_dict(self.model, dict(state), options=FULL)
+
+    def optim_state_dict(self) -> Callable[[], Any]:
+        return partial(torch_state.get_optimizer_state_dict, self.model, self.optimizer, options=FULL)
+
+    def load_optim_state(self) -> Callable[[], object]:
+        state = self.optim_state_dict()()
+
+        def run() -> None:  # It replaces the tensors in what it is given.
+            given = {**state, "state": {name: dict(each) for name, each in state["state"].items()}}
+            torch_state.set_optimizer_state_dict(self.model, self.optimizer, given, options=FULL)
+
+        return run
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self.model.set_requires_gradient_sync(False)
+        yield
+        self.model.set_requires_gradient_sync(True)
+
+    def clip(self, max_norm: float) -> object:
+        return torch.nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
+
+    def summon(self, with_grads: bool) -> None:
+        grads = [p.grad.full_tensor() for p in self.model.parameters() if with_grads and p.grad is not None]
+        units = [module for module in self.model.modules() if isinstance(module, torch_fsdp.FSDPModule)]
+        for unit in units:
+            unit.unshard()
+        for unit in units:
+            unit.reshard()
+        del grads
+
+
+OPERATIONS = [
+    *("construction", "no_grad_forward", "generation", "accumulation", "clipping", "summon_full_params"),
+    *("summon_with_grads", "state_dict", "load_state_dict", "optim_state_dict", "load_optim_state"),
+    *("sharded_save", "sharded_load"),
+]
+
+
+def measure(model: str, contenders: list[str], operations: list[str], rounds: int, folder: str) -> Any:
+    """What every rank runs. Returns each operation's median for each contender, and the errors."""
+    workload = MODELS[model]
+    batch = workload.batch(torch.Generator().manual_seed(dist.get_rank()))
+    subjects = {}
+    for name in contenders:
+        kind = Composable if name == "fsdp2" else Wrapped
+        subjects[name] = kind(CONTENDERS[name].build(workload), batch, f"{folder}/{name}")
+        subjects[name].trainer.step(batch)
+
+    def construction(name: str) -> Callable[[], object]:
+        torch.manual_seed(0)
+        modules = [workload.build() for _ in range(rounds + 1)]
+        return lambda: CONTENDERS[name].shard(modules.pop(), workload)
+
+    medians, errors = {}, []
+    for operation in operations:
+        calls = {}
+        for name, subject in subjects.items():
+            try:
+                call = construction(name) if operation == "construction" else getattr(subject, operation)()
+                call()  # To warm up, and to see whether it works.
+                calls[name] = call
+            except Exception as error:
+                if name.startswith("fsdp"):
+                    errors.append(f"{name}, {operation}: {type(error).__name__}: {str(error)[:100]!r}")
+                    subjects[name] = type(subject)(CONTENDERS[name].build(workload), batch, subject.folder)
+                    subjects[name].trainer.step(batch)
+                else:
+                    raise
+        times = time_interleaved(calls, rounds)
+        medians[operation] = {name: statistics.median(each) for name, each in times.items()}
+        for subject in subjects.values():
+            subject.trainer.zero_grad()
+    return medians, errors
+
+
+def main() -> None:
+    parser = common_arguments(
+        __doc__, ["gpt-48x64", "gpt-12x512"], ["shm", "shm-orig", "fsdp1", "fsdp1-orig", "fsdp2"]
+    )
+    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    args = parser.parse_args()
+    print(f"{hardware()}. {args.world_size} gloo ranks of 1 thread, {args.rounds} rounds.", flush=True)
+    for model in args.models:
+        contenders = able(args.contenders, MODELS[model])
+        with tempfile.TemporaryDirectory() as folder:
+            medians, errors = launch(
+                measure, args.world_size, model, contenders, args.operations, args.rounds, folder
+            )
+        rows = []
+        for operation, found in medians.items():
+            peer = best_peer(found)
+            cells = [f"{found[name]:.1f}" if name in found else "-" for name in contenders]
+            ratios = [
+                f"{peer / ms:.1f}x" for name, ms in found.items() if peer and not name.startswith("fsdp")
+            ]
+            rows.append([operation, *cells, ", ".join(ratios)])
+        table = markdown_table(["Median, ms", *contenders, "Ours / best peer"], rows)
+        print(f"\n**{MODELS[model].description}**\n\n{table}", *errors, sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""`step_in_backward` gives the usual step's results, holds no gradient shard, and refuses the rest."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from common import (
+    TRANSPORTS,
+    MixedNet,
+    Net,
+    TiedNet,
+    assert_same_params,
+    backward_both,
+    batch,
+    loss,
+    pair,
+    seeded,
+    shard,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_flat import CPUOffload, MixedPrecision, ShardingStrategy
+from fsdp_flat.optim import step_in_backward
+from fsdp_flat.testing import distributed
+
+
+class Reusing(Net):
+    def forward(self, x):
+        return self.head(self.blocks[0](self.blocks[1](self.blocks[0](self.stem(x)))))
+
+
+class Recomputing(Net):
+    def forward(self, x):
+        x = self.stem(x)
+        for index, block in enumerate(self.blocks):
+            x = checkpoint(block, x, use_reentrant=index != 1)
+        return self.head(x)
+
+
+def adamw(model):
+    params = list(model.parameters())
+    groups = [{"params": params[::2]}, {"params": params[1::2], "lr": 0.003, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.2)
+
+
+def two_batches(model, rank=None, step=0):
+    return loss(model, rank, step) + loss(model, rank, step + 50)
+
+
+def with_penalty(model, rank=None, step=0):
+    x = batch(rank, step).requires_grad_()
+    out = model(x)
+    (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+    return out.square().mean() + slope.square().mean()
+
+
+def assert_same_as_usual_step(make=Net, loss=loss, **options):
+    models = [shard(seeded(make), **options) for _ in range(2)]
+    for model, early in zip(models, (False, True), strict=True):
+        optimizer = adamw(model)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        if early:
+            step_in_backward(model, optimizer)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss(model, step=step).backward()
+            optimizer.step()
+            schedule.step()
+    assert_same_params(*models, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@distributed(3)
+def test_equals_the_usual_step(transport, use_orig_params):
+    options = {"transport": transport, "use_orig_params": use_orig_params}
+    for make in Net, TiedNet, MixedNet, Reusing, Recomputing:
+        assert_same_as_usual_step(make, **options)
+    for each in two_batches, with_penalty:
+        assert_same_as_usual_step(loss=each, **options)
+    assert_same_as_usual_step(mixed_precision=MixedPrecision(torch.bfloat16), **options)
+    assert_same_as_usual_step(sharding_strategy=ShardingStrategy.NO_SHARD, **options)
+
+
+@distributed(4)
+def test_with_hybrid_sharding_and_offloading():
+    mesh, hybrid = init_device_mesh("cpu", (2, 2)), ShardingStrategy.HYBRID_SHARD
+    assert_same_as_usual_step(device_mesh=mesh, sharding_strategy=hybrid, cpu_offload=CPUOffload(True))
+
+
+@distributed
+def test_matches_the_plain_model_when_ranks_use_different_parameters():
+    class Heads(Net):
+        def __init__(self):
+            super().__init__()
+            self.spare = torch.nn.Parameter(torch.ones(3))
+            self.never = torch.nn.Parameter(torch.ones(3))
+
+    def uneven(model, rank, step):
+        module = getattr(model, "module", model)
+        with module.head.register_forward_hook(lambda _, __, out: out * module.spare if rank else out):
+            return loss(model, rank, step)
+
+    plain, model = pair(Heads, use_orig_params=True)
+    optimizers = adamw(plain), adamw(model)
+    step_in_backward(model, optimizers[1])
+    for step in range(3):
+        backward_both(plain, model, step, uneven)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_params(model, plain)
+
+
+@distributed
+def test_backward_updates_and_leaves_no_gradient_memory():
+    model = shard(seeded())
+    before = [param.detach().clone() for param in model.parameters()]
+    early = step_in_backward(model, optimizer := adamw(model))
+    loss(model).backward()
+    for param, old in zip(model.parameters(), before, strict=True):
+        assert not torch.equal(param, old)
+        assert repr(param.grad) == "Gradient that step_in_backward has used"
+    optimizer.step()
+    assert all(param.grad is None for param in model.parameters())
+    early.remove()
+    loss(model).backward()
+    assert all(param.grad.any() for param in model.parameters())
+
+
+@distributed
+def test_refuses_clipping_and_accumulation():
+    model = shard(seeded(), use_orig_params=True)
+    step_in_backward(model, optimizer := adamw(model))
+    loss(model).backward()
+    updated = [param.detach().clone() for param in model.parameters()]
+    with pytest.raises(RuntimeError, match="clipped by the global norm"):
+        model.clip_grad_norm_(1.0)
+    with pytest.raises(RuntimeError, match="clipped by the global norm"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match="cannot accumulate"):
+        loss(model).backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="cannot accumulate"), model.no_sync():
+        loss(model).backward()
+    torch.testing.assert_close(list(model.parameters()), updated, rtol=0, atol=0)
+    dist.barrier()
+
+
+@distributed
+def test_refuses_an_optimizer_that_does_not_fit():
+    model = shard(seeded(), use_orig_params=True)
+    with pytest.raises(RuntimeError, match="Adafactor needs whole tensors"):
+        step_in_backward(model, torch.optim.Adafactor(model.parameters()))
+    with pytest.raises(ValueError, match="an optimizer over its parameters"):
+        step_in_backward(model, adamw(Net()))
