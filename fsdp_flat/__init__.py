@@ -1,6 +1,6 @@
 """Fully Sharded Data Parallel training in the FlatParameter design, with FSDP1's API."""
 
-from . import optim
+from . import checkpoint, optim
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -17,6 +17,17 @@ from .api import (
     StateDictConfig,
     StateDictSettings,
     StateDictType,
+)
+from .checkpoint import (
+    PieceTensor,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    get_state_dict,
+    load_checkpoint,
+    save_checkpoint,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
 )
 from .errors import OutOfStepError, RankError, RankLostError, ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
@@ -37,6 +48,7 @@ __all__ = [
     "OptimStateDictConfig",
     "OptimStateKeyType",
     "OutOfStepError",
+    "PieceTensor",
     "RankError",
     "RankLostError",
     "ShardedError",
@@ -46,6 +58,15 @@ __all__ = [
     "StateDictConfig",
     "StateDictSettings",
     "StateDictType",
+    "checkpoint",
+    "get_model_state_dict",
+    "get_optimizer_state_dict",
+    "get_state_dict",
+    "load_checkpoint",
     "optim",
     "plan",
+    "save_checkpoint",
+    "set_model_state_dict",
+    "set_optimizer_state_dict",
+    "set_state_dict",
 ]

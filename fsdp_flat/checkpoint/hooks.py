@@ -15,6 +15,7 @@ from ..errors import ShardedError
 from ..flat_param import FlatParamHandle, handle_of
 from ..unit import UnitModule
 from . import _torch
+from .names import owners_of
 from .optimizer import State, export_states, is_piece, states_by_param
 from .optimizer_loading import counter_keys, is_cut
 from .piece_tensor import PieceTensor
@@ -68,7 +69,10 @@ def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
     if not sharded:
         return raw
     state = dict(raw["state"])
-    if options := _torch.running_get_state_dict_options():
+    options, owners = _torch.running_get_state_dict_options(), owners_of(optimizer)
+    if owners and not (options and options.full_state_dict):
+        return raw  # only the owner has a parameter's keys, so DCP keeps them all
+    if options:
         if not all(handle.use_orig_params for _, _, handle, _ in sharded):
             raise ShardedError(
                 "torch's get_state_dict and set_state_dict cannot name the optimizer state of flat "
@@ -78,8 +82,9 @@ def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
             dict.fromkeys(handle for _, _, handle, _ in sharded),
             states_by_param([group["params"] for group in optimizer.param_groups], raw),
             Form(Kind.WHOLE if options.full_state_dict else Kind.PIECES, options.cpu_offload),
+            owners,
         )
-        state.update({key: exported[id(param)] for key, param, _, _ in sharded if exported[id(param)]})
+        state.update({key: exported[id(param)] for key, param, _, _ in sharded if exported.get(id(param))})
         return {**raw, "state": state}
     for key, param, handle, number in sharded:
         if key in state:
@@ -93,7 +98,7 @@ def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
 def _take_pieces(optimizer: Optimizer, raw: State) -> State:
     """Cut whole and marked values down to what this rank's parameters need."""
     sharded = _sharded_params(optimizer, raw)
-    if not sharded:
+    if not sharded or owners_of(optimizer):
         return raw
     state = dict(raw["state"])
     counters = counter_keys(each for each in state.values() if isinstance(each, Mapping))

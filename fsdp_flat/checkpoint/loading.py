@@ -124,6 +124,8 @@ class _Walk:
     def _take_flat_params(self, handles: list[FlatParamHandle], state: dict[str, Any], prefix: str) -> None:
         for number, handle in enumerate(handles):
             key = prefix + flat_key(number)
+            if handle.summoned:
+                raise RuntimeError("A local state dict cannot be loaded while the parameters are whole.")
             if key not in state:
                 self.keys.missing_keys.append(key)
                 continue

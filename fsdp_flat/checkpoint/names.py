@@ -1,12 +1,13 @@
 """The parameters of a model, sharded or not, under the plain model's names."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..flat_param import FlatParamHandle
+from ..optim import WholeOptimizer
 from ..survey import join_names
 from ..unit import handles_of, units_in
 
@@ -18,6 +19,15 @@ class Place(NamedTuple):
 
     handle: FlatParamHandle
     number: int
+    #: The rank that has all of its optimizer state, for an optimizer that does not cut that into pieces.
+    owner: int | None
+
+
+def owners_of(optimizer: Any) -> dict[int, int]:
+    """By id, the owner of each parameter of an optimizer from `fsdp_flat.optim`. Others have none."""
+    if not isinstance(optimizer, WholeOptimizer):
+        return {}
+    return {id(p): optimizer.owner_of(p) for group in optimizer.param_groups for p in group["params"]}
 
 
 def uncompiled(name: str) -> str:
@@ -41,15 +51,16 @@ def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.M
 class Names:
     """Originals are the parameters that the plain model has. A tied one goes by its first name."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
         self.units = units_in(model)
         self.handles = handles_of(self.units)
         for handle in self.handles:
             handle.has_moved()  # notices parameters that were replaced
+        self.owners = owners_of(optimizer)
         self._places = {
-            id(param): Place(handle, index)
+            id(param): Place(handle, index, self.owners.get(id(param)))
             for handle in self.handles
             for index, param in enumerate(handle.originals)
         }

@@ -18,7 +18,7 @@ from ..summon import check_at_rest
 from .names import Names
 from .piece_tensor import PieceTensor
 from .ranks import pack
-from .values import Form, Kind, export
+from .values import Form, Kind, as_owned_value, export
 
 State = dict[Any, Any]
 #: For each key of a parameter's state: the dtype of a piece, or else the packed value.
@@ -42,7 +42,9 @@ def param_groups(model: nn.Module, optim_input: Any, optimizer: Any) -> list[lis
 def check_resting(handles: Sequence[FlatParamHandle], call: str) -> None:
     check_at_rest(handles, call)
     if any(handle.summoned for handle in handles):
-        raise RuntimeError(f"{call} cannot run inside summon_full_params. Call it before or after.")
+        raise RuntimeError(
+            f"{call} cannot run inside summon_full_params, or between unshard() and reshard()."
+        )
 
 
 def states_by_param(groups: list[list[torch.Tensor]], raw: State) -> dict[torch.Tensor, State]:
@@ -61,7 +63,7 @@ def named_state(names: Names, groups: list[list[torch.Tensor]], raw: State, form
     """Turn what `optimizer.state_dict()` returned into `form`. All ranks must call it."""
     check_resting(names.handles, "optim_state_dict()")
     states = states_by_param(groups, raw)
-    exported = export_states(names.handles, states, form)
+    exported = export_states(names.handles, states, form, names.owners)
     if not form.kept:
         return {}
     state = {key: value for key, value in raw["state"].items() if isinstance(key, str)}
@@ -87,7 +89,7 @@ def named_state(names: Names, groups: list[list[torch.Tensor]], raw: State, form
 
 
 def export_states(
-    handles: Iterable[FlatParamHandle], states: dict[torch.Tensor, State], form: Form
+    handles: Iterable[FlatParamHandle], states: dict[torch.Tensor, State], form: Form, owners: dict[int, int]
 ) -> dict[int, State]:
     """The state of each original, by its id. All ranks must call it."""
     by_group: dict[Group, list[FlatParamHandle]] = {}
@@ -95,6 +97,9 @@ def export_states(
         by_group.setdefault(handle.transport.group, []).append(handle)
     exported = {}
     for group, members in by_group.items():
+        if owners:
+            exported |= _export_owned(members, states, form, owners)
+            continue
         # One round settles what there is, as a rank with nothing of a parameter may have no state for it.
         mine = [[_describe(param, states.get(param, {})) for param in h.params] for h in members]
         action = f"gathered the optimizer state of {members[0].label}"
@@ -186,3 +191,29 @@ def _export(
             result[key] = value.to(device) if moves else value
         results.append(result)
     return results
+
+
+def _export_owned(
+    handles: list[FlatParamHandle], states: dict[torch.Tensor, State], form: Form, owners: dict[int, int]
+) -> dict[int, State]:
+    """For an optimizer that keeps each parameter's state whole, on one rank of the handles' group."""
+    params = [(handle, param) for handle in handles for param in handle.params if id(param) in owners]
+    mine = {
+        at: {k: v.to("meta") if isinstance(v, torch.Tensor) and v.dim() else v for k, v in states[p].items()}
+        for at, (_, p) in enumerate(params)
+        if states.get(p)
+    }
+    action = f"gathered the optimizer state of {handles[0].label} from its owners"
+    said = handles[0].transport.channel.agree(action, value=pack(mine)).values
+    described = {at: state for packed in said for at, state in pickle.loads(packed).items()}
+    exported = {}
+    for at, state in sorted(described.items()):
+        handle, param = params[at]
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                whole = states.get(param, {}).get(key)
+                value = as_owned_value(handle, owners[id(param)], value.shape, value.dtype, whole)
+                value = value.full_tensor() if form.kind is Kind.WHOLE else value
+                state[key] = None if not form.kept else value.cpu() if form.to_cpu else value
+        exported[id(param)] = state
+    return exported

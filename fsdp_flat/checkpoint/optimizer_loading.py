@@ -13,7 +13,7 @@ from .names import Names, Place
 from .optimizer import State, check_resting
 from .piece_tensor import PieceTensor
 from .ranks import broadcast, from_first, groups_of, is_first, pack, spans_world, together
-from .values import check_range, copy_piece, take_piece
+from .values import as_owned_value, check_range, copy_piece, take_piece, take_range
 
 # The state of torch's optimizers that is one number for a parameter, whatever its shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -77,7 +77,9 @@ def scatter(names: Names, saved: Any) -> State:
 
     def keep(key: tuple[str, Any], whole: torch.Tensor) -> torch.Tensor:
         place = names.place(names.canonical(key[0]) or "")
-        return copy_piece(*place, whole) if place else whole.clone()
+        if place is not None and place.owner is not None:
+            return as_owned_value(place.handle, place.owner, whole.shape, whole.dtype, whole.clone())
+        return copy_piece(place.handle, place.number, whole) if place else whole.clone()
 
     shared = from_first(groups, action, outline)
     for (name, key), value in broadcast(groups, action, tensors, keep).items():
@@ -189,13 +191,12 @@ def _check_states(names: Names, param: torch.Tensor, states: dict[str, State], c
         for key, value in states.get(name, {}).items():
             about = f"The optimizer's `{key}` for `{name}`"
             cut = is_cut(shape, key, value, counters)
-            if cut and place:
-                piece = place.handle.cut.own.pieces[place.number]
+            if needed := _needed(place, key, value, counters):
                 try:
-                    check_range(value, piece.start, piece.stop)
+                    check_range(value, *needed[:2])
                 except ValueError as error:
                     raise ValueError(f"{about} cannot be loaded: {error}.") from None
-            elif not cut and isinstance(value, torch.Tensor) and not _is_summary(value.shape, shape, place):
+            if not cut and isinstance(value, torch.Tensor) and not _is_summary(value.shape, shape, place):
                 raise ValueError(
                     f"{about} has shape {tuple(value.shape)}, but the parameter has {shape}. The state is "
                     "another model's."
@@ -226,12 +227,28 @@ def _state_for(names: Names, param: torch.Tensor, states: dict[str, State], coun
         return {}
     place, result = names.place(listed[0]), {}
     for key, value in states.get(listed[0], {}).items():
-        if place and is_cut(place.handle.layout.shapes[place.number], key, value, counters):
+        if needed := _needed(place, key, value, counters):
             # A whole tensor's piece is copied, or it would keep the whole alive and change it.
-            result[key] = take_piece(*place, value).to(param.device, copy=not isinstance(value, PieceTensor))
+            result[key] = take_range(value, *needed).to(param.device, copy=not isinstance(value, PieceTensor))
         else:
             result[key] = _copied(value)
-    return result
+    return result if place is None or place.owner in (None, place.handle.cut.rank) else {}
+
+
+def _needed(
+    place: Place | None, key: Any, value: Any, counters: set[Any]
+) -> tuple[int, int, tuple[int, ...]] | None:
+    """The flat range that this rank keeps of a value, and its shape. None if every rank keeps it all."""
+    if place is None or not isinstance(value, torch.Tensor):
+        return None
+    if place.owner is not None:
+        kept = (
+            (0, value.numel(), tuple(value.shape)) if place.owner == place.handle.cut.rank else (0, 0, (0,))
+        )
+        return kept if value.dim() else None
+    piece = place.handle.cut.own.pieces[place.number]
+    cut = is_cut(place.handle.layout.shapes[place.number], key, value, counters)
+    return (piece.start, piece.stop, piece.shape) if cut else None
 
 
 def _flat_state(handle: FlatParamHandle, states: list[State], counters: set[Any]) -> State:

@@ -73,6 +73,16 @@ def as_flat_value(handle: FlatParamHandle, shard: torch.Tensor) -> torch.Tensor:
     return PieceTensor(shard, (handle.layout.numel,), handle.cut.before.numel, handle.transport.group)
 
 
+def as_owned_value(
+    handle: FlatParamHandle, owner: int, shape: Sequence[int], dtype: torch.dtype, whole: torch.Tensor | None
+) -> PieceTensor:
+    """A value that lies all on rank `owner`. There it is `whole`, or else new memory."""
+    if owner != handle.cut.rank or whole is None:
+        held = shape if owner == handle.cut.rank else (0,)
+        whole = torch.empty(held, dtype=dtype, device=handle.params[0].device)
+    return PieceTensor(whole, shape, 0, handle.transport.group)
+
+
 def check_range(value: torch.Tensor, start: int, stop: int) -> None:
     """Refuse a value from which this rank cannot take elements `start` to `stop`."""
     if value.is_meta or value.layout is not torch.strided:

@@ -247,8 +247,8 @@ def _load(model: nn.Module, state_dict: Any, strict: bool, assign: bool) -> Any:
     return loading.load_state_dict(model, state_dict, strict, assign, flat)
 
 
-def _names(model: nn.Module, group: dist.ProcessGroup | None) -> Names:
-    names = Names(model)
+def _names(model: nn.Module, optim: Optimizer | None, group: dist.ProcessGroup | None) -> Names:
+    names = Names(model, optim)
     if group is not None:
         given = set(dist.get_process_group_ranks(group))
         for sharing, unit in {unit.topology.shards.group: unit for unit in names.units}.items():
@@ -267,7 +267,7 @@ def _gather(
     optim_input: OptimInput = None,
     raw: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    names, groups = _names(model, group), optimizer.param_groups(model, optim_input, optim)
+    names, groups = _names(model, optim, group), optimizer.param_groups(model, optim_input, optim)
     raw = optim.state_dict() if raw is None else raw
     return optimizer.named_state(names, groups, raw, settings.form_for(config, names.units))
 
@@ -281,7 +281,7 @@ def _to_load(
     group: dist.ProcessGroup | None = None,
     keys: Mapping[torch.Tensor, str] | None = None,
 ) -> dict[str, Any]:
-    names, groups = _names(model, group), optimizer.param_groups(model, optim_input, optim)
+    names, groups = _names(model, optim, group), optimizer.param_groups(model, optim_input, optim)
     if scatter:
         saved = optimizer_loading.scatter(names, saved)
     loadable = optimizer_loading.to_load(names, groups, saved, keys)
