@@ -8,6 +8,7 @@ import platform
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -181,6 +182,7 @@ def launch(function: Callable[..., Any], world_size: int, *args: Any) -> Any:
 def _run_rank(
     rank: int, world_size: int, folder: Path, function: Callable[..., Any], args: tuple[Any, ...]
 ) -> None:
+    warnings.filterwarnings("ignore", module="torch.distributed")  # The peers warn in every unit.
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
     result = function(*args)
