@@ -178,7 +178,7 @@ MODELS: dict[str, Workload] = {
         partial(text, 8192, 128),
         ("LlamaDecoderLayer",),
     ),
-    # For memory, and for growth: "gpt-120x160" and "gpt-12x512" have ten times the parameters of "gpt-12x160".
+    # For memory, and for growth: "gpt-120x160" and "gpt-12x512" are each ten times "gpt-12x160".
     "gpt-16x1024": gpt(layers=16, width=1024, vocabulary=4096, tokens=128),
     "gpt-12x160": gpt(layers=12, width=160, vocabulary=256, tokens=128),
     "gpt-120x160": gpt(layers=120, width=160, vocabulary=256, tokens=128),

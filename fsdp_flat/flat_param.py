@@ -140,6 +140,7 @@ class FlatParamHandle:
         with torch.inference_mode(False):
             self._fill_new_shard(self.pieces(), to_host)
             self._point_at_shard()
+        self.transport.channel.agree(f"moved {self.label}")  # a backward may read the other shards next
 
     def _fill_new_shard(self, pieces: list[torch.Tensor], to_host: bool) -> None:
         dtype = pieces[0].dtype

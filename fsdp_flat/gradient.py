@@ -34,6 +34,8 @@ class Gradient:
         self.follower: Callable[[Iterator[None]], Iterator[None]] | None = None
         #: How many calls forward has made since `follower` last reset this.
         self.calls = 0
+        #: True while `FSDP_USE_FULL_PREC_IN_EVAL` has mixed precision turned off.
+        self.full_precision = False
         #: False under `no_sync`.
         self.sync = True
         self.shards: Transport = topology.shards
@@ -153,9 +155,9 @@ class Gradient:
 
     def _reduce_dtype(self) -> torch.dtype:
         precision, dtype = self._options.mixed_precision, self._params[0].dtype
-        return (
-            (precision.reduce_dtype or precision.param_dtype or dtype) if dtype.is_floating_point else dtype
-        )
+        if self.full_precision or not dtype.is_floating_point:
+            return dtype
+        return precision.reduce_dtype or precision.param_dtype or dtype
 
     def _take_fresh(self) -> tuple[list[torch.Tensor | None], int]:
         grads, self._fresh = self._fresh or [None] * len(self._cut.own.pieces), None
@@ -177,7 +179,7 @@ class Gradient:
             return True
         self._began = True
         precision, dtype = self._options.mixed_precision, self._params[0].dtype
-        if precision.keep_low_precision_grads and dtype.is_floating_point:
+        if precision.keep_low_precision_grads and dtype.is_floating_point and not self.full_precision:
             dtype = precision.param_dtype or dtype
         if self._reduced is not None and dtype == self._dtype:
             users = self._reduced.outside_users()

@@ -31,8 +31,9 @@ class Piece(NamedTuple):
         """Cut this piece out of a tensor that has the parameter's shape."""
         if self.whole:
             return full
-        full = full.contiguous()  # a part has one row, so any stride does for the other dimensions
-        return full.as_strided(self.shape, (1,) * len(self.shape), full.storage_offset() + self.start)
+        full = full.contiguous()
+        strides = (self.numel,) * (len(self.shape) - 1) + (1,)  # a part has one row
+        return full.as_strided(self.shape, strides, full.storage_offset() + self.start)
 
 
 @dataclass(frozen=True, eq=False)

@@ -142,6 +142,8 @@ class Runtime:
             weights: list[Any] = [plain_weights(handle.views()) for handle in handles]
         else:
             frame.summoned = [_refuse_backward(handle) for handle in summoned]
+            for handle in handles:
+                handle.gradient.full_precision = full_precision
             if running.tape is None:
                 running.tape = Tape(running.opened, unit.family)
             uses = [

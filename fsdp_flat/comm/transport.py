@@ -175,12 +175,8 @@ def average(
     """Write the mean of this rank's shard of `grads` and the other ranks', which lie at `starts`."""
     span, others = cut.own, [inbox.flat(dtype, cut.own.numel, start) for start in starts]
     mine = [grads[piece.param] for piece in span.filled]
-    if (
-        span.numel < BATCH_BYTES
-        or span.gaps
-        or not others
-        or any(grad is None or grad.dtype != dtype for grad in mine)
-    ):
+    small = span.numel * dtype.itemsize < BATCH_BYTES
+    if small or not others or any(grad is None or grad.dtype != dtype for grad in mine):
         out.fill(span, dtype, grads)
         average_into(out.flat(dtype, span.numel), others)
         return
@@ -188,6 +184,8 @@ def average(
     targets, first = out.views(span, dtype), inbox.views(span, dtype, starts[0])
     for piece, grad in zip(span.filled, mine, strict=True):
         torch.lerp(piece.of(grad), first[piece.param], 0.5, out=targets[piece.param])  # type: ignore[arg-type]
+    for begin, end in span.gaps:
+        out.flat(dtype, end - begin, begin).zero_()
     average_into(out.flat(dtype, span.numel), others[1:], counted=2)
 
 
