@@ -4,8 +4,14 @@ from setuptools import find_packages, setup
 
 README = Path(__file__).with_name("README.md")
 EXAMPLES = ["numpy", "tqdm"]
+# The integrations override methods of these libraries, so the bounds are the series that we test with.
+ACCELERATE = ["accelerate>=1.16,<2"]
+TRANSFORMERS = [*ACCELERATE, "transformers>=5.27,<6"]
+PEFT = [*TRANSFORMERS, "peft>=0.22"]
+LIGHTNING = ["lightning>=2.6,<3"]
 # New releases of the linters add findings, so they are held to one series.
-DEV = [*EXAMPLES, "expecttest>=0.3", "hypothesis>=6", "mypy~=2.5.0", "pytest>=8", "ruff~=0.17.0"]
+LINTERS = ["mypy~=2.5.0", "ruff~=0.17.0"]
+TESTS = ["expecttest>=0.3", "hypothesis>=6", "pytest>=8", "setuptools>=70.1"]
 
 setup(
     name="fsdp_flat",
@@ -19,7 +25,14 @@ setup(
     package_data={"fsdp_flat": ["py.typed"]},
     python_requires=">=3.10",
     install_requires=["torch>=2.11"],
-    extras_require={"examples": EXAMPLES, "dev": DEV},
+    extras_require={
+        "examples": EXAMPLES,
+        "accelerate": ACCELERATE,
+        "transformers": TRANSFORMERS,
+        "peft": PEFT,
+        "lightning": LIGHTNING,
+        "dev": [*EXAMPLES, *PEFT, *LIGHTNING, *LINTERS, *TESTS],
+    },
     classifiers=[
         "Programming Language :: Python :: 3",
         "Topic :: Scientific/Engineering :: Artificial Intelligence",
