@@ -1,7 +1,6 @@
 """Which tensor a module's attribute shows: a whole weight while it is bound, else what is at rest."""
 
 import functools
-import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -140,22 +139,27 @@ def _unit_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
             yield from _unit_modules(child, f"{prefix}.{name}" if prefix else name)
 
 
-def named_parameters(
-    self: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-) -> Iterator[tuple[str, nn.Parameter]]:
-    """The method of a module whose flat parameter lies further out: it lists the placeholders too.
+class _NamedParameters:
+    """`named_parameters` for a module whose flat parameter lies further out: it lists placeholders.
 
     Otherwise freezing the module, or giving it to an optimizer, would silently do nothing. Code that
     visits each module of a model passes `recurse=False`, and has met the flat parameter instead.
     """
-    yield from type(self).named_parameters(self, prefix, recurse, remove_duplicate)
-    seen = set()
-    for path, module in _unit_modules(self, prefix) if recurse else ():
-        for name in module._parameters:
-            param = vars(module).get(name)
-            if isinstance(param, Placeholder) and not (remove_duplicate and id(param) in seen):
-                seen.add(id(param))
-                yield f"{path}.{name}" if path else name, param
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __call__(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from type(self._module).named_parameters(self._module, prefix, recurse, remove_duplicate)
+        seen = set()
+        for path, module in _unit_modules(self._module, prefix) if recurse else ():
+            for name in module._parameters:
+                param = vars(module).get(name)
+                if isinstance(param, Placeholder) and not (remove_duplicate and id(param) in seen):
+                    seen.add(id(param))
+                    yield f"{path}.{name}" if path else name, param
 
 
 class Slot(NamedTuple):
@@ -193,7 +197,7 @@ class Bindings:
         self._guard(module, calls=False)
         for _, inner in _unit_modules(module):
             if inner is not module:
-                vars(inner)["named_parameters"] = types.MethodType(named_parameters, inner)
+                vars(inner)["named_parameters"] = _NamedParameters(inner)
         for index, param in enumerate(self.originals):
             param.__class__ = Placeholder
             vars(param).update(_bindings=weakref.ref(self), _index=index, _name=self.names[index])

@@ -16,7 +16,10 @@ from .runtime import RUNTIME
 def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> None:
     """Refuse to act on a gradient that is not this rank's part of the average."""
     if handle.summoned:
-        raise RuntimeError(f"{call} cannot run inside summon_full_params. Call it before or after.")
+        raise RuntimeError(
+            f"{call} cannot run inside summon_full_params, or between unshard() and reshard(). Call it "
+            "before or after."
+        )
     if handle.gradient.unreduced is not None and handle.gradient.is_unreduced(param):
         raise RuntimeError(
             f"{call} found gradients of {handle.label} that no_sync has held back, so they are not averaged "

@@ -142,6 +142,8 @@ def _callers() -> Iterator[object]:
 
 
 def _check_shard(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, param: torch.Tensor) -> None:
+    if hasattr(optimizer, "owner_of"):  # one of `fsdp_flat.optim`, which keeps whole tensors
+        return
     if isinstance(optimizer, _NEED_WHOLE_TENSORS):
         # LBFGS also steers by the loss, which differs between replicas.
         groups = (
@@ -150,7 +152,8 @@ def _check_shard(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, para
         if not handle.use_orig_params or any(group.size > 1 for group in groups):
             raise RuntimeError(
                 f"{type(optimizer).__name__} needs whole tensors, but this rank holds only a shard of "
-                f"{handle.label}. Use an elementwise optimizer such as AdamW, or see `fsdp_flat.optim`."
+                f"{handle.label}. Use an elementwise optimizer such as AdamW, or, with "
+                "use_orig_params=True, Muon, Adafactor or WholeOptimizer from `fsdp_flat.optim`."
             )
     for key, value in optimizer.state.get(param, {}).items():
         if handle.use_orig_params and isinstance(value, torch.Tensor) and value.dim():

@@ -17,18 +17,29 @@ from .precision import Conversion
 from .runtime import RUNTIME, Frame
 from .unit import Unit
 
+# From torch.func's refusal, which speaks of hooks that the user never wrote.
+_NO_HOOKS = "don't yet support saved tensor hooks"
+
 
 def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `function` with the unit's weights gathered, and its inputs cast and moved."""
     conversion = _input_conversion(unit)
     if conversion is not None:
         args, kwargs = conversion((args, kwargs))
-    frame = RUNTIME.enter(unit, (args, kwargs))
+    try:
+        frame = RUNTIME.enter(unit, (args, kwargs))
+    except RuntimeError as error:
+        if "functorch transforms" in str(error) or _NO_HOOKS in str(error):
+            raise RuntimeError(
+                f"A torch.func transform cannot pass through {unit.label}. Use torch.autograd.grad or "
+                "torch.autograd.forward_ad, or move vmap and jvp inside the unit's forward."
+            ) from error
+        raise
     try:
         output = function(*args, **kwargs)
     except BaseException as error:
         RUNTIME.exit(frame, failed=True)
-        if "support saved tensor hooks" in str(error) and "torch.func" in str(error):
+        if isinstance(error, RuntimeError) and _NO_HOOKS in str(error):
             raise RuntimeError(
                 f"The forward of {unit.label} used torch.func's grad, vjp, jacrev or hessian, which torch "
                 "refuses while saved weights are tracked. Use torch.autograd.grad with create_graph=True, "
