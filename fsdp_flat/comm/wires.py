@@ -12,6 +12,8 @@ from collections.abc import Callable
 from . import links
 from .group import Group
 
+_CACHED_BYTES = 2**18
+
 
 class Wire:
     """One direction to or from one peer. Both ends queue their transfers in the same order."""
@@ -23,6 +25,9 @@ class Wire:
         self._channel, self._link = group.channel, link
         self._move: Callable[[memoryview], int] = link.send if sending else link.recv_into
         self._event = select.POLLOUT if sending else select.POLLIN
+        # Over a network, bytes left with the kernel travel while this rank computes. Within a host
+        # they would only go cold, so there they are passed in portions that stay in the cache.
+        self._portion = _CACHED_BYTES if sending and group.one_host else None
         self._transfers: collections.deque[memoryview] = collections.deque()
 
     def add(self, data: memoryview) -> None:
@@ -35,7 +40,7 @@ class Wire:
         transfers = self._transfers
         while transfers and not self.broken:
             try:
-                count = self._move(transfers[0])
+                count = self._move(transfers[0][: self._portion])
             except BlockingIOError:
                 return
             except OSError:
@@ -43,7 +48,7 @@ class Wire:
             self.broken = not count
             if count < len(transfers[0]):
                 transfers[0] = transfers[0][count:]
-                if count:
+                if not self.broken:
                     return
             else:
                 transfers.popleft()
