@@ -40,7 +40,7 @@ def _facts(surveys: list[UnitSurvey], options: list[Options], device: torch.devi
         where = f"the unit `{unit.name}`" if unit.name else "the root unit"
         if each is not options[-1] or not unit.name:
             facts += [f"{name}={value} for {where}" for name, value in each.shared().items()]
-    facts += [f"{len(surveys)} units from its auto_wrap_policy"]
+    facts += [f"an auto_wrap_policy that makes {len(surveys)} units"]
     for unit in surveys:
         facts.append(f"a unit that wraps `{unit.name or 'the root'}`")
         for claim in unit.own:

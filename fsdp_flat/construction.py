@@ -132,10 +132,12 @@ def _build_unit(
     materialize.synchronize(
         [claim.param for claim in unit.own], buffers, topology, options.sync_module_states
     )
+    whole_bytes = sum(claim.param.nbytes for claim in unit.own)
     kept = [
         _flatten(claims, unit.module, number, options, topology)
         for number, claims in enumerate(unit.flat_params())
     ]
+    materialize.return_memory(whole_bytes)
     borrowed: dict[FlatParamHandle, None] = {}
     for claim in unit.borrowed:
         handle = handle_of(claim.param)

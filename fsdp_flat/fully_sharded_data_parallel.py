@@ -34,6 +34,7 @@ from .comm import HookTransport
 from .construction import FLAT_PARAM
 from .errors import ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
+from .integrations import model_methods
 from .options import resolve_ignored
 from .residency import ResidencyMethods, resharded
 from .unit import WRAPPED, Unit, handles_of, units_in, wrappers_in
@@ -137,12 +138,11 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         }
         ignored = resolve_ignored(ignored_modules, ignored_states)
         self._hold(construction.build(module, arguments, auto_wrap_policy, ignored, _inner_wrapper))
-        guards.install()
+        guards.watch(self)
 
     def _hold(self, unit: Unit) -> None:
         super().__init__()
         self._unit = unit
-        self._fsdp_wrapped_module = unit.module
         self.training = unit.module.training
         options, group = unit.options, unit.topology.group
         self.process_group = group.process_group
@@ -155,6 +155,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         self.backward_prefetch = options.backward_prefetch
         self.forward_prefetch = options.forward_prefetch
         self.limit_all_gathers = options.limit_all_gathers
+        self._fsdp_wrapped_module = unit.module  # last, or the module could take the attributes above
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Gather the unit, run the module, and release the unit. All ranks must call it."""
@@ -189,8 +190,19 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
                 raise
         found = getattr(modules[WRAPPED], name)
         if inspect.ismethod(found) and isinstance(found.__self__, nn.Module):
-            return methods.as_unit_call(self._unit, found)
+            return model_methods.adapt(self, name, found)
         return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that is read from the wrapped module is set there too, where forward looks."""
+        modules = vars(self).get("_modules", {})
+        wrapped = modules.get(WRAPPED)
+        own = wrapped is None or name in vars(self) or name in modules or hasattr(type(self), name)
+        # A method stays here, because its replacement usually calls the one that it read from here.
+        if own or not hasattr(wrapped, name) or inspect.ismethod(getattr(wrapped, name)):
+            super().__setattr__(name, value)
+        else:
+            setattr(wrapped, name, value)
 
     def __getitem__(self, key: Any) -> Any:
         return self._fsdp_wrapped_module[key]  # type: ignore[index]

@@ -1,6 +1,8 @@
 """Gives a unit's tensors their first values: on the right device, and the same on every rank."""
 
 import contextlib
+import ctypes
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +16,7 @@ from .topology import Topology
 from .unit import UnitModule
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TRIM_BYTES = 2**22  # a smaller unit is not worth a walk over the heap
 _CHECKSUM_WORDS = 2**18  # summed at a time, to bound the memory for running sums
 
 
@@ -171,6 +174,16 @@ def _inner_units_shielded(modules: list[nn.Module]) -> Iterator[None]:
     finally:
         for wrapper in inner:
             del vars(wrapper)["_apply"]
+
+
+def return_memory(freed_bytes: int) -> None:
+    """After a unit's whole tensors are gone: give their pages back to the system.
+
+    glibc keeps freed blocks of up to 32 MiB, and the small objects that wrapping makes cut them up. So the
+    next unit's tensors do not fit, and the process would grow with each unit. Only glibc has the call.
+    """
+    if freed_bytes >= _TRIM_BYTES and sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(ctypes.c_size_t(0))
 
 
 def move_buffers(modules: list[nn.Module], device: torch.device) -> list[torch.Tensor]:

@@ -102,13 +102,13 @@ class ResidencyMethods(UnitModule):
 
     def _prepare_to_train(self) -> None:
         """Before a forward: if it is the outermost and a backward may follow, return to the usual state."""
-        if (self._unsharded is None and not _OFFLOADED) or not torch.is_grad_enabled():
+        if not (_UNSHARDED or _OFFLOADED) or not torch.is_grad_enabled():
             return
         if RUNTIME.depth or _torch.in_backward():
             return
         family = self._unit.family
         if any(True in handle.trainable() for handle in family):
-            if self._unsharded is not None:
+            if any(handle in _UNSHARDED for handle in family):
                 self.reshard()
             for handle in family:
                 if not handle.summoned:
@@ -161,6 +161,8 @@ def _move_shard(handle: FlatParamHandle, to_host: bool) -> None:
             memory = Buffer(handle.shard.local.untyped_storage())
             memory.fill(handle.cut.own, pieces[0].dtype, pieces, already_cut=True)
             handle._point_at_shard()
+        # A backward may come next, and under `shm` it reads the other ranks' slices at once.
+        handle.transport.channel.agree(f"moved {handle.label}")
 
 
 def _move_grads(handle: FlatParamHandle, device: torch.device) -> None:

@@ -230,6 +230,10 @@ def _grads_by_original(handle: FlatParamHandle, unreduced: bool) -> Sequence[tor
 
 
 def _set_grad(param: torch.Tensor, grad: torch.Tensor | None) -> None:
-    param.grad = None
-    if grad is not None:
-        attach_grad(param, grad)
+    """Like `attach_grad`, but `.grad` becomes this very object, by which `no_sync` knows its gradients."""
+    if grad is None:
+        param.grad = None
+    elif grad is not param.grad:
+        values, grad.data = grad.data, param.new_empty(()).expand(param.shape)
+        param.grad = grad
+        grad.data = values
