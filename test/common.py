@@ -110,16 +110,20 @@ def backward_both(plain, model, step=0, loss=loss):
     loss(model, dist.get_rank(), step).backward()
 
 
+def _named_params(model):
+    return [(name.replace("_checkpoint_wrapped_module.", ""), p) for name, p in model.named_parameters()]
+
+
 def whole_params(model):
     """Copies of the whole parameters of a plain or sharded model, by name. All ranks must call it."""
     with FSDP.summon_full_params(model, writeback=False):
-        return {name: param.detach().clone() for name, param in model.named_parameters()}
+        return {name: param.detach().clone() for name, param in _named_params(model)}
 
 
 def whole_grads(model):
     """Copies of the whole gradients that exist, by name. All ranks must call it."""
     with FSDP.summon_full_params(model, writeback=False, with_grads=True):
-        return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+        return {name: p.grad.clone() for name, p in _named_params(model) if p.grad is not None}
 
 
 def assert_same_params(model, plain, **tolerances):

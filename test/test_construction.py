@@ -1,0 +1,337 @@
+"""The constructor: bad arguments, ignored states, initial values, and the start from the meta device."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.fsdp as torch_fsdp
+from common import (
+    WIDTH,
+    Block,
+    MixedNet,
+    Net,
+    TiedNet,
+    assert_same_grads,
+    assert_same_params,
+    backward_both,
+    batch,
+    loss,
+    seeded,
+    shard,
+    whole_grads,
+    whole_params,
+)
+from expecttest import assert_expected_inline
+from torch import nn
+
+from fsdp_flat import CPUOffload, MixedPrecision, ShardingStrategy
+from fsdp_flat import FullyShardedDataParallel as FSDP
+from fsdp_flat.testing import assert_matches_plain, distributed, run
+from fsdp_flat.wrap import CustomPolicy
+
+both_modes = pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "orig"])
+
+
+def snapshot(module):
+    modules = [(name, id(each), sorted(vars(each))) for name, each in module.named_modules()]
+    return modules, [(name, type(p), p.shape, p.data_ptr()) for name, p in module.named_parameters()]
+
+
+def refusal(module, **options):
+    """The error of wrapping `module`, which must leave it as it was."""
+    before = snapshot(module)
+    with pytest.raises((TypeError, ValueError, AttributeError)) as caught:
+        shard(module, **options)
+    assert snapshot(module) == before
+    return f"{caught.type.__name__}: {caught.value}"
+
+
+@distributed
+def test_a_bad_argument_is_named_and_the_module_untouched():
+    net = seeded()
+    last_gets = lambda **options: CustomPolicy(lambda m: options if m is net.blocks[2] else type(m) is Block)  # noqa: E731
+    bad = [
+        ("process_group", "world"),
+        ("process_group", (dist.group.WORLD, dist.group.WORLD)),
+        ("sharding_strategy", "FULL_SHARD"),
+        ("cpu_offload", True),
+        ("auto_wrap_policy", Block),
+        ("auto_wrap_policy", last_gets(strategy=None)),
+        ("backward_prefetch", True),
+        ("mixed_precision", torch.bfloat16),
+        ("mixed_precision", MixedPrecision(param_dtype=torch.int8)),
+        ("ignored_modules", [net.head.weight]),
+        ("ignored_modules", net.head),
+        ("ignored_states", [net.head, net.stem.weight]),
+        ("param_init_fn", "xavier"),
+        ("device_id", "nowhere"),
+        ("device_id", 99),
+        ("sync_module_states", "yes"),
+        ("forward_prefetch", 2),
+        ("limit_all_gathers", "no"),
+        ("use_orig_params", "False"),
+        ("device_mesh", [[0, 1]]),
+        ("transport", "mpi"),
+    ]
+    for name, value in bad:
+        assert name in refusal(net, **{name: value})
+    assert "cpu_offload" in refusal(net, auto_wrap_policy=last_gets(cpu_offload=1))
+    assert "not both" in refusal(net, ignored_modules=[], ignored_states=[])
+    plain, model = seeded(), shard(net)
+    backward_both(plain, model)
+    assert_same_grads(model, plain)
+
+
+def test_without_a_process_group():
+    [error] = run(lambda: refusal(Net()), 1, backend=None)
+    assert "init_process_group" in error
+
+
+@distributed(world_size=1)
+def test_modules_that_cannot_be_wrapped():
+    nested, tied, sparse = Net(), TiedNet(), Net()
+    nested.head = FSDP(nested.head)
+    sparse.table = nn.Parameter(torch.eye(2).to_sparse())
+    low = {"mixed_precision": MixedPrecision(torch.float16)}
+    with torch.device("meta"):
+        unresettable = MixedNet()
+    errors = [
+        refusal(nested),
+        refusal(nested.head),
+        refusal(tied, auto_wrap_policy=CustomPolicy(lambda m: m is tied.blocks[0] and low)),
+        refusal(unresettable),
+    ]
+    for module in sparse, nn.LazyLinear(3):
+        with pytest.raises(ValueError) as caught:
+            FSDP(module)
+        errors.append(str(caught.value))
+    assert_expected_inline(
+        "\n".join(errors),
+        """\
+ValueError: auto_wrap_policy needs a model with no units, but `head` is already wrapped. Leave the policy out to wrap by hand.
+ValueError: module is already wrapped. Wrap it once, and use that wrapper.
+ValueError: `blocks.1.up.weight` is tied to a weight of another unit, whose mixed_precision has another param_dtype. Give both units the same, or put both modules in one unit.
+AttributeError: A MixedNet in `the root` is on the meta device and has no reset_parameters(). Give it one, or pass param_init_fn.
+`table` is not a plain dense tensor, so it cannot be flattened. Pass it in ignored_states.
+`weight` belongs to a lazy module. Run one forward before wrapping.""",
+    )
+
+
+@distributed(world_size=3)
+def test_ranks_that_differ_all_get_the_same_error():
+    odd = dist.get_rank() == 1
+    errors = [
+        refusal(Net(depth=3 + odd)),
+        refusal(nn.Linear(3, 4 + odd)),
+        refusal(nn.Linear(3, 4).requires_grad_(not odd)),
+        refusal(Net(), use_orig_params=odd),
+    ]
+    assert_expected_inline(
+        "\n".join(errors),
+        """\
+ValueError: The ranks differ: on ranks 0, 2 there is an auto_wrap_policy that makes 4 units, but on rank 1 there is an auto_wrap_policy that makes 5 units. All ranks must wrap the same model with the same options.
+ValueError: The ranks differ: on ranks 0, 2 there is a trainable parameter `weight` of shape (4, 3), dtype torch.float32, but on rank 1 there is a trainable parameter `weight` of shape (5, 3), dtype torch.float32. All ranks must wrap the same model with the same options.
+ValueError: The ranks differ: on ranks 0, 2 there is a trainable parameter `weight` of shape (4, 3), dtype torch.float32, but on rank 1 there is a frozen parameter `weight` of shape (4, 3), dtype torch.float32. All ranks must wrap the same model with the same options.
+ValueError: The ranks differ: on ranks 0, 2 there is use_orig_params=False for the root unit, but on rank 1 there is use_orig_params=True for the root unit. All ranks must wrap the same model with the same options.""",
+    )
+
+
+@distributed
+def test_torchs_own_option_objects_are_accepted():
+    model = FSDP(
+        Net(),
+        sharding_strategy=torch_fsdp.ShardingStrategy.SHARD_GRAD_OP,
+        cpu_offload=torch_fsdp.CPUOffload(offload_params=True),
+        auto_wrap_policy=torch_fsdp.wrap.ModuleWrapPolicy([Block]),
+        mixed_precision=torch_fsdp.MixedPrecision(torch.bfloat16),
+        device_id=torch.device("cpu"),
+    )
+    assert model.blocks[0].sharding_strategy is ShardingStrategy.SHARD_GRAD_OP
+    assert model.cpu_offload == CPUOffload(offload_params=True)
+    assert model(batch()).dtype == torch.bfloat16
+
+
+# Ignored states
+
+
+@both_modes
+@pytest.mark.parametrize("kind", ["ignored_modules", "modules", "parameters"])
+@distributed
+def test_what_is_ignored_is_neither_sharded_nor_averaged(kind, use_orig_params):
+    plain, local, net = seeded(), seeded(), seeded()
+    modules = [net.blocks[0], net.blocks[1].up, net.head]
+    params = {name: p for name, p in net.named_parameters() if any(p in set(m.parameters()) for m in modules)}
+    ignored = {
+        "ignored_modules": {"ignored_modules": iter(modules)},
+        "modules": {"ignored_states": modules},
+        "parameters": {"ignored_states": params.values()},
+    }[kind]
+    model = shard(net, use_orig_params=use_orig_params, **ignored)
+    assert isinstance(net.blocks[0], FSDP) == (kind == "parameters")
+    assert set(params.values()) <= set(model.parameters())
+    backward_both(plain, model)
+    loss(local).backward()
+    expected = whole_grads(plain) | {name: local.get_parameter(name).grad for name in params}
+    torch.testing.assert_close(whole_grads(model), expected)
+    torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+
+
+@distributed
+def test_what_an_inner_unit_ignores_stays_ignored():
+    net = Net()
+    weight = net.blocks[0].up.weight
+    net.blocks[0] = FSDP(net.blocks[0], ignored_states=[weight])
+    model = FSDP(net)
+    assert model.blocks[0].up.weight is weight
+    assert weight.detach().shape == (11, WIDTH)
+
+
+@distributed
+def test_mixed_precision_leaves_an_ignored_module_alone():
+    net = nn.Sequential(nn.Linear(WIDTH, 3), nn.BatchNorm1d(3))
+    precision = MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
+    loss(shard(net, mixed_precision=precision, ignored_modules=[net[1]])).backward()
+    assert net[1].running_mean.dtype == net[1].weight.grad.dtype == torch.float32
+
+
+# Initial values
+
+
+@pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
+@pytest.mark.parametrize("sync_module_states", [False, True])
+@distributed(world_size=3)
+def test_ranks_with_different_seeds_get_the_first_ones_weights(sync_module_states, strategy):
+    plain = seeded(MixedNet)
+    torch.manual_seed(dist.get_rank())
+    model = shard(MixedNet(), sharding_strategy=strategy, sync_module_states=sync_module_states)
+    torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()), rtol=0, atol=0)
+
+
+@distributed
+def test_the_same_values_in_another_order_are_a_difference():
+    module = nn.Module()
+    module.order = nn.Parameter(torch.arange(8).roll(dist.get_rank()), requires_grad=False)
+    assert whole_params(FSDP(module))["order"].tolist() == list(range(8))
+
+
+@distributed
+def test_buffers_alone_are_made_equal_only_on_request():
+    for sync_module_states in False, True:
+        module = nn.BatchNorm1d(3)
+        module.num_batches_tracked += dist.get_rank()
+        FSDP(module, sync_module_states=sync_module_states)
+        assert module.num_batches_tracked == (0 if sync_module_states else dist.get_rank())
+
+
+# The meta device
+
+
+def on_meta(make):
+    with torch.device("meta"):
+        return make()
+
+
+def to_empty(module):
+    module.to_empty(device="cpu", recurse=False)
+
+
+@both_modes
+@pytest.mark.parametrize("init", [to_empty, lambda m: m.to_empty(device="cpu")], ids=["own", "recursive"])
+@distributed(world_size=3)
+def test_only_the_first_rank_has_values(init, use_orig_params):
+    for make in TiedNet, MixedNet:
+        first = dist.get_rank() == 0
+
+        def wrap(module, make=make, first=first):
+            return shard(
+                module if first else on_meta(make),
+                param_init_fn=None if first else init,
+                sync_module_states=True,
+                use_orig_params=use_orig_params,
+            )
+
+        assert_matches_plain(make, loss, wrap=wrap)
+
+
+@both_modes
+@distributed(world_size=3)
+def test_reset_parameters_gives_the_plain_models_values(use_orig_params):
+    def make():
+        return nn.Sequential(Block(), Block(), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 3))
+
+    def wrap(_):
+        torch.manual_seed(0)
+        return shard(on_meta(make), use_orig_params=use_orig_params)
+
+    assert_matches_plain(make, loss, wrap=wrap)
+
+
+@distributed
+def test_a_parent_has_the_last_word_on_its_children():
+    model = FSDP(on_meta(functools.partial(nn.MultiheadAttention, 8, 2)))
+    assert not whole_params(model)["out_proj.bias"].any()
+
+
+@both_modes
+@distributed(world_size=3)
+def test_ties_and_frozen_parameters_survive(use_orig_params):
+    def make():
+        net = TiedNet()
+        net.head.bias.requires_grad_(False)
+        return net
+
+    def init(module):
+        to_empty(module)
+        for param in module.parameters(recurse=False):
+            param.normal_(std=0.3)
+
+    for param_init_fn in None, init:
+        plain = make()
+        model = shard(on_meta(make), param_init_fn=param_init_fn, use_orig_params=use_orig_params)
+        plain.load_state_dict(model.state_dict())
+        backward_both(plain, model)
+        assert_same_params(model, plain)
+        assert_same_grads(model, plain)
+
+
+@distributed
+def test_a_tied_buffer_stays_tied_and_existing_values_stay():
+    net = on_meta(lambda: nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)))
+    net[1].running_var = net[0].running_var
+    net[0].bias = nn.Parameter(torch.full((3,), 0.5))
+    state = FSDP(net).state_dict()
+    assert net[1].running_var is net[0].running_var
+    assert (state["0.bias"].tolist(), state["0.weight"].tolist()) == ([0.5] * 3, [1.0] * 3)
+
+
+@distributed
+def test_param_init_fn_may_replace_parameters():
+    def init(module):
+        module.weight, module.bias = nn.Parameter(torch.ones(2, 3)), nn.Parameter(torch.ones(2))
+
+    module = on_meta(lambda: nn.Linear(3, 2))
+    module.bias = nn.Parameter(torch.zeros(2))
+    assert all(param.eq(1).all() for param in whole_params(FSDP(module, param_init_fn=init)).values())
+
+
+@distributed
+def test_an_initialisation_that_goes_wrong_is_reported():
+    def tie(module):
+        module.to_empty(device="cpu")
+        if isinstance(module, nn.Sequential):
+            module[1].weight = module[0].weight
+
+    def make():
+        return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+
+    with pytest.raises(RuntimeError, match="left a tensor of a Linear on the meta device"):
+        FSDP(on_meta(make), param_init_fn=lambda module: None)
+    with pytest.raises(RuntimeError, match="Tie them before wrapping"):
+        FSDP(on_meta(make), param_init_fn=tie)
+    forgetful = on_meta(make)
+    forgetful[0].register_buffer("frequencies", torch.empty(4, device="meta"))
+    with warnings.catch_warnings(record=True) as caught:
+        FSDP(forgetful)
+    assert ["`frequencies` no values" in str(each.message) for each in caught] == [True]
