@@ -2,6 +2,7 @@
 
 python examples/train_gpt.py                        starts its own ranks
 python examples/train_gpt.py --data book.txt        any file, read as bytes
+python examples/train_gpt.py --resume               goes on from the last checkpoint in --out
 torchrun --nproc-per-node 2 examples/train_gpt.py   takes its ranks from torchrun
 """
 
@@ -24,6 +25,7 @@ from gpt import GPT, Block, Config
 from tqdm import tqdm
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
+from fsdp_flat import load_checkpoint, save_checkpoint
 from fsdp_flat.wrap import ModuleWrapPolicy
 
 
@@ -45,9 +47,20 @@ def train(args: argparse.Namespace, text: torch.Tensor, device: torch.device) ->
     optimizer = torch.optim.AdamW(groups, lr=args.lr, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: lr_factor(step, args.steps))
 
-    losses = []
-    start = time.perf_counter()
-    bar = tqdm(range(args.steps), unit="step", disable=rank != 0, mininterval=0.5)
+    folder, losses = args.out / "checkpoint", []
+    if args.resume:
+        try:
+            progress = load_checkpoint(folder, model, optimizer)
+        except FileNotFoundError:  # So a job that is restarted can always pass --resume.
+            say(f"There is no checkpoint in {folder} yet, so this run starts afresh.")
+        else:
+            schedule.load_state_dict(progress["schedule"])
+            losses = progress["losses"]
+            say(f"Resuming after step {len(losses)}.")
+
+    first, start = len(losses), time.perf_counter()
+    steps = range(first, args.steps)
+    bar = tqdm(steps, initial=first, total=args.steps, unit="step", disable=rank != 0, mininterval=0.5)
     for step in bar:
         inputs, targets = batch(text, args, step, device)
         optimizer.zero_grad()
@@ -60,11 +73,14 @@ def train(args: argparse.Namespace, text: torch.Tensor, device: torch.device) ->
         total = loss.detach().clone()
         dist.all_reduce(total)
         losses.append(total.item() / ranks)
-        speed = (step + 1) * ranks * inputs.numel() / (time.perf_counter() - start)
+        speed = (step + 1 - first) * ranks * inputs.numel() / (time.perf_counter() - start)
         bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
+        if (step + 1) % args.save_every == 0:
+            save_checkpoint(folder, model, optimizer, {"schedule": schedule.state_dict(), "losses": losses})
     say(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
 
-    show_first_block(model)
+    if steps:  # Otherwise there are no gradients to show.
+        show_first_block(model)
 
     weights = model.state_dict()  # Every rank takes part in gathering, though only one writes.
     if rank == 0:
@@ -167,6 +183,8 @@ def parse_args() -> argparse.Namespace:
     add("--data", type=Path, metavar="FILE", help="the text to learn (default: Python's own help topics)")
     add("--out", type=Path, default=Path("out"), help="the checkpoint's folder (default: %(default)s)")
     add("--steps", type=positive, default=600, help="optimizer steps (default: %(default)s)")
+    add("--save-every", type=positive, default=100, help="steps between checkpoints (default: %(default)s)")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out, on any number of ranks")
     add("--ranks", type=positive, help="ranks to start (default: one for each GPU, or 2 on the CPU)")
     add("--cpu", action="store_true", help="stay on the CPU even where there are GPUs")
     add("--layers", type=positive, default=Config.layers, help="blocks (default: %(default)s)")

@@ -17,7 +17,11 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 
 
 def train_gpt(folder, *flags, launcher=()):
-    command = [sys.executable, *launcher, str(ROOT / "examples" / "train_gpt.py"), *SMALL, *flags]
+    return example("train_gpt.py", folder, *SMALL, *flags, launcher=launcher)
+
+
+def example(name, folder, *flags, launcher=()):
+    command = [sys.executable, *launcher, str(ROOT / "examples" / name), *flags]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": path}
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=180)
@@ -32,8 +36,8 @@ def loss_of_checkpoint(path, text):
     return F.cross_entropy(model(tokens[None, :-1])[0], tokens[1:]).item()
 
 
-def test_train_gpt_starts_its_own_ranks(tmp_path):
-    result = train_gpt(tmp_path)
+def test_train_gpt_starts_its_own_ranks_and_resumes(tmp_path):
+    result = train_gpt(tmp_path, "--save-every=25", "--resume")
     assert result.returncode == 0, result.stderr
     assert "on 2 cpu rank(s)" in result.stdout
     assert "tokens/s" in result.stderr
@@ -41,6 +45,21 @@ def test_train_gpt_starts_its_own_ranks(tmp_path):
     assert last < first - 1
     assert re.search(r"blocks\.0\.qkv\.weight +\(96, 32\)", result.stdout)
     assert loss_of_checkpoint(tmp_path / "out" / "gpt.pt", b"the value of the object") < 4
+
+    assert "starts afresh" in result.stdout
+    straight = torch.load(tmp_path / "out" / "gpt.pt")["model"]
+    (tmp_path / "out" / "gpt.pt").unlink()
+    result = train_gpt(tmp_path, "--resume")
+    assert "Resuming after step 25." in result.stdout, result.stderr
+    torch.testing.assert_close(torch.load(tmp_path / "out" / "gpt.pt")["model"], straight, rtol=0, atol=0)
+
+
+def test_resume_elsewhere(tmp_path):
+    result = example("resume_elsewhere.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    straight, resumed = map(float, re.findall(r"predict (\S+)\.", result.stdout))
+    assert resumed == pytest.approx(straight, abs=1e-4)
+    assert straight == pytest.approx(2, abs=0.5)
 
 
 def test_train_gpt_under_torchrun_learns_a_file_that_is_not_text(tmp_path):

@@ -5,7 +5,6 @@ The modules' own `state_dict` code runs, hooks and all, while their attributes s
 
 import contextlib
 import itertools
-import pickle
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,8 +16,7 @@ from ..flat_param import FlatParamHandle
 from ..summon import check_at_rest
 from ..unit import Unit, handles_of
 from .names import flat_key
-from .ranks import pack
-from .values import Form, Kind, as_flat_value, export
+from .values import Form, Kind, as_flat_value, export, share_scalars
 
 #: The units whose state dict is being taken, and in which form.
 SAVING: dict[Unit, Form] = {}
@@ -98,7 +96,10 @@ def _values(handles: list[FlatParamHandle], form: Form) -> dict[FlatParamHandle,
                 pieces, action = handle.pieces(), f"gathered {handle.label} for state_dict()"
                 values[handle] = export(handle, pieces, pieces[0].dtype, form, action)
         if form.kind is Kind.PIECES:
-            _share_scalars(transport, members, values)
+            slots = [
+                (values[h], at) for h in members for at, shape in enumerate(h.layout.shapes) if not shape
+            ]
+            share_scalars(transport.group, "took a sharded state_dict()", slots)
     return values
 
 
@@ -117,19 +118,6 @@ def _read_in_place(
             gather.release()
     transport.close(action)
     return values
-
-
-def _share_scalars(
-    transport: Transport, handles: list[FlatParamHandle], values: dict[FlatParamHandle, list[Any]]
-) -> None:
-    """Give all ranks each 0-D parameter, which DCP's staging takes for a plain number."""
-    scalars = [(h, index) for h in handles for index, shape in enumerate(h.layout.shapes) if not shape]
-    if scalars and transport.group.size > 1:
-        mine = {at: piece for at, (h, i) in enumerate(scalars) if (piece := values[h][i].local).numel()}
-        for said in transport.channel.agree("took a sharded state_dict()", value=pack(mine)).values:
-            for at, scalar in pickle.loads(said).items():
-                handle, index = scalars[at]
-                values[handle][index] = scalar.to(values[handle][index].device)
 
 
 def _keep_ties(values: dict[FlatParamHandle, Sequence[Any]], destination: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from ..summon import check_at_rest
 from .names import Names
 from .piece_tensor import PieceTensor
 from .ranks import pack
-from .values import Form, Kind, as_owned_value, export
+from .values import Form, Kind, as_owned_value, export, share_scalars
 
 State = dict[Any, Any]
 #: For each key of a parameter's state: the dtype of a piece, or else the packed value.
@@ -114,6 +114,14 @@ def export_states(
             with torch.inference_mode(False):
                 results = _export(handle, agreed, [states.get(param, {}) for param in handle.params], form)
             exported.update(zip(map(id, handle.originals), results, strict=True))
+        scalars = [
+            exported[id(p)]
+            for h in members
+            for p, shape in zip(h.originals, h.layout.shapes, strict=True)
+            if not shape
+        ]
+        slots = [(each, key) for each in scalars for key in each if isinstance(each[key], PieceTensor)]
+        share_scalars(group, action, slots)
     return exported
 
 

@@ -1,5 +1,6 @@
 """Between a rank's pieces and the values of a state dict, for parameters and optimizer state alike."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..comm import Group
 from ..flat_param import FlatParamHandle
 from ..summon import whole_tensors
 from . import _torch
 from .piece_tensor import PieceTensor
+from .ranks import pack
 
 
 class Kind(Enum):
@@ -66,6 +69,17 @@ def as_value(handle: FlatParamHandle, index: int, piece: torch.Tensor) -> torch.
         return piece
     start = handle.cut.own.pieces[index].start
     return PieceTensor(piece, handle.layout.shapes[index], start, handle.transport.group)
+
+
+def share_scalars(group: Group, action: str, slots: list[tuple[Any, Any]]) -> None:
+    """Make each 0-D piece at `container[key]` whole, as DCP's staging takes it for a plain number."""
+    if slots and group.size > 1:
+        pieces = [container[key].local for container, key in slots]
+        mine = {at: piece for at, piece in enumerate(pieces) if piece.numel()}
+        for said in group.channel.agree(action, value=pack(mine)).values:
+            for at, scalar in pickle.loads(said).items():
+                container, key = slots[at]
+                container[key] = scalar.to(pieces[at].device)
 
 
 def as_flat_value(handle: FlatParamHandle, shard: torch.Tensor) -> torch.Tensor:
