@@ -3,6 +3,7 @@
 import collections
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ class Pass:
 
     def __init__(self, action: str, trains: bool = False) -> None:
         self.action = action
+        self.thread = threading.get_ident()
         #: Whether it is a forward that a backward may follow.
         self.trains = trains
         #: The calls that are running, outermost first.

@@ -70,6 +70,11 @@ class Runtime:
             running: Pass = self._running_backward()
         elif self._forward is not None:
             running = self._forward
+            if running.thread != threading.get_ident():
+                raise RuntimeError(
+                    f"{unit.label} was called while another thread runs a sharded model. The ranks could not "
+                    "keep such calls in one order, so make them from one thread at a time."
+                )
         else:
             running = self._forward = self._begin_forward()
         frame = Frame(unit, running, inputs)

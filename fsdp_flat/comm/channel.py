@@ -147,6 +147,11 @@ class Channel:
             self._finish(self._open[0])
         return wanted
 
+    def collect_before(self, latest: Round) -> None:
+        """Collect every round that was posted before this one."""
+        while self._open and self._open[0] is not latest:
+            self.collect(self._open[0])
+
     def agree(self, action: str, *, bits: int = 0, value: Hashable = None) -> Round:
         """A whole round, and so a barrier."""
         return self.collect(self.post(action, bits=bits, value=value))

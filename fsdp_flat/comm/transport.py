@@ -112,6 +112,8 @@ class Transport:
         posted = self.channel.post(action, bits=bits)
         if not may_defer or self.group.runs_on_host(self.device):
             self.channel.collect(posted)
+        else:  # forwards that no backward follows must not pile up rounds
+            self.channel.collect_before(posted)
         return posted.bits
 
     def abandon(self, action: str) -> None:
