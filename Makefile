@@ -5,7 +5,7 @@ STAMP := $(VENV)/.installed
 # The version that we test and measure with. Users may have any that setup.py allows.
 TORCH := torch==2.13.0
 
-.PHONY: test lint example bench
+.PHONY: test lint example bench test-gpu bench-gpu
 
 test: $(STAMP)
 	$(BIN)/python -m pytest $(ARGS)
@@ -20,6 +20,13 @@ example: $(STAMP)
 
 bench: $(STAMP)
 	$(BIN)/python benchmarks/step.py $(ARGS)
+
+# These two install nothing. They use the torch that PYTHON has, which is the one that fits the machine's GPU.
+test-gpu:
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) -m pytest test/gpu -k 'not rehearsal' $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) $(if $(GPUS),-m torch.distributed.run --standalone --nproc-per-node=$(GPUS)) benchmarks/gpu.py $(ARGS)
 
 # torch goes first, or the open range in setup.py would fetch the newest release.
 $(STAMP): setup.py Makefile

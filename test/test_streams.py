@@ -1,7 +1,6 @@
 """The order of work on an accelerator's streams, checked on simulated ones."""
 
 import ast
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,148 +10,33 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
-from common import Net, assert_same_params, batch, loss, seeded, shard
+from common import Net, assert_same_params, seeded, shard
 from simulated_streams import COMPUTE, HOST, Allocation, Simulation, Wait, first_race, replay
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from stream_scripts import (
+    OPTIONS,
+    Recomputed,
+    Tapering,
+    accumulate,
+    backward,
+    clip_and_inspect,
+    evaluate_and_decay,
+    hooked,
+    recover,
+    recover_in_place,
+    sgd,
+    skip_blocks,
+    train,
+)
 
 import fsdp_flat
-from fsdp_flat import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
-from fsdp_flat import FullyShardedDataParallel as FSDP
+from fsdp_flat import CPUOffload, ShardingStrategy
 from fsdp_flat.comm import CollectiveTransport, links
 from fsdp_flat.passes import Backward
 from fsdp_flat.streams import Lane
-from fsdp_flat.testing import plain_backward, run
+from fsdp_flat.testing import run
 
 HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
-BF16 = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-
-# Scripts. Each runs on the plain model too, and none reads a result in its steps: that would make the host
-# wait, and hide races.
-
-
-def backward(model, step, loss=loss):
-    if isinstance(model, FSDP):
-        loss(model, dist.get_rank(), step).backward()
-    else:
-        plain_backward(model, lambda rank: loss(model, rank, step).backward())
-
-
-@torch.no_grad()
-def decay(model):
-    """Write every shard, as the optimizer does only where there is a gradient."""
-    for param in model.parameters():
-        param.mul_(0.9)
-
-
-def train(model, optimizer):
-    for step in range(3):
-        backward(model, step)
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=step > 0)
-
-
-def accumulate(model, optimizer):
-    for step in 0, 3:
-        backward(model, step)
-        with getattr(model, "no_sync", contextlib.nullcontext)() if step else contextlib.nullcontext():
-            backward(model, step + 1)
-        backward(model, step + 2)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def clip_and_inspect(model, optimizer):
-    for step in range(2):
-        backward(model, step)
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        optimizer.step()
-        with FSDP.summon_full_params(model, with_grads=True), torch.no_grad():
-            model.head.weight.mul_(0.5)
-        optimizer.zero_grad()
-        model.load_state_dict(model.state_dict())
-
-
-def evaluate_and_decay(model, optimizer):
-    for step in range(2):
-        backward(model, step)
-        optimizer.step()
-        optimizer.zero_grad()
-        with torch.no_grad():
-            model(batch())
-        decay(model)
-
-
-def fail(*_):
-    raise ArithmeticError
-
-
-def fail_in_backward(module, args, output):
-    output.register_hook(fail)
-
-
-def recover(model, optimizer):
-    for step, hook in enumerate([fail, fail_in_backward]):
-        backward(model, step)
-        with model.blocks[1].up.register_forward_hook(hook), pytest.raises(ArithmeticError):
-            loss(model).backward()
-        optimizer.zero_grad()
-        optimizer.step()
-        decay(model)
-    train(model, optimizer)
-
-
-def recover_in_place(model, optimizer):
-    """Zeroes gradients that the failed backward was still adding to."""
-    backward(model, 0)
-    with model.blocks[0].up.register_forward_hook(fail_in_backward), pytest.raises(ArithmeticError):
-        loss(model).backward()
-    optimizer.zero_grad(set_to_none=False)
-    train(model, optimizer)
-
-
-def hooked(model, optimizer):
-    def average(state, grad, output=None):
-        dist.all_reduce(grad.div_(dist.get_world_size()))
-        if output is not None:
-            output.copy_(grad.chunk(dist.get_world_size())[dist.get_rank()])
-
-    if isinstance(model, FSDP):
-        model.register_comm_hook(None, average)
-    accumulate(model, optimizer)
-
-
-def skip_blocks(model, optimizer):
-    """Units drop out, so forward and the recomputation both prefetch one that does not run."""
-    for step, order in enumerate([(0, 1, 2), (1, 2), (0, 1, 2), (0, 1)]):
-        model.order[:] = order
-        backward(model, step)
-        decay(model)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-class Recomputed(Net):
-    def __init__(self):
-        super().__init__()
-        self.order = [0, 1, 2]
-
-    def forward(self, x):
-        x = self.stem(x)
-        for index in self.order:
-            x = checkpoint(self.blocks[index], x, use_reentrant=True)
-        return self.head(x)
-
-
-class Tapering(Net):
-    """Each unit is a little larger than the one after it, so backward outgrows the pool's buffers."""
-
-    def __init__(self):
-        super().__init__(depth=5)
-        for index, block in enumerate(self.blocks):
-            block.up, block.down = nn.Linear(7, 40 - 5 * index), nn.Linear(40 - 5 * index, 7)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -167,15 +51,6 @@ class Scenario:
     def __str__(self):
         words = [self.script.__name__, self.make.__name__, self.strategy, self.backend]
         return "-".join(words + ["offload"] * self.offload + list(self.options))
-
-
-OPTIONS = [
-    {"use_orig_params": True},
-    {"mixed_precision": BF16, "forward_prefetch": True},
-    {"backward_prefetch": BackwardPrefetch.BACKWARD_POST, "limit_all_gathers": False},
-    {"mixed_precision": MixedPrecision(torch.bfloat16), "use_orig_params": True},
-    {"backward_prefetch": None},
-]
 
 
 def scenarios():
@@ -217,10 +92,6 @@ def on_ranks(scenario, body):
     if ShardingStrategy[scenario.strategy] in HYBRID:
         return run(body, 4, env={"LOCAL_WORLD_SIZE": "2"})
     return run(body, 2)
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def simulate(scenario):
