@@ -146,6 +146,8 @@ class _NamedParameters:
     visits each module of a model passes `recurse=False`, and has met the flat parameter instead.
     """
 
+    __func__ = None  # torch.compile takes it for a bound method
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 

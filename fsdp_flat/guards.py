@@ -6,7 +6,7 @@ They are installed when the first model is wrapped, and change nothing for other
 import functools
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import clip, compiling, methods
+from . import _torch, clip, compiling, methods
 from .bindings import Placeholder
 from .flat_param import FlatParamHandle, handle_of, optimizer_params
 from .runtime import RUNTIME
@@ -55,17 +55,26 @@ def _norm_over_ranks(
     foreach: Any = None,
 ) -> Any:
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-    owners = {id(param.grad): param for param in optimizer_params() if param.grad is not None}
-    if not any(id(grad) in owners for grad in tensors):
+    owners = {_place(param.grad): param for param in optimizer_params() if param.grad is not None}
+    places = [_place(grad) for grad in tensors] if owners else []
+    if owners.keys().isdisjoint(places):
         return local_norm(tensors, norm_type, error_if_nonfinite, foreach)
-    norm = clip.total_norm(
-        [owners[id(g)] if id(g) in owners else _holding(g) for g in tensors], float(norm_type)
-    )
+    params = [
+        owners[at] if at in owners else _holding(grad) for at, grad in zip(places, tensors, strict=True)
+    ]
+    norm = clip.total_norm(params, float(norm_type))
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"clip_grad_norm_ found a non-finite norm over all ranks, {norm}, and cannot clip it."
         )
     return norm
+
+
+def _place(grad: torch.Tensor) -> Hashable:
+    """Equal for a gradient and its `.data` or `detach()`, even if it is empty."""
+    if type(grad) is not torch.Tensor or grad.layout is not torch.strided or grad.is_nested:
+        return id(grad)
+    return _torch.storage_id(grad), grad.storage_offset(), grad.shape
 
 
 def _holding(grad: torch.Tensor) -> torch.Tensor:

@@ -29,7 +29,7 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
     try:
         frame = RUNTIME.enter(unit, (args, kwargs))
     except RuntimeError as error:
-        if "functorch transforms" in str(error) or _NO_HOOKS in str(error):
+        if any(words in str(error) for words in (_NO_HOOKS, "functorch transforms", "captured Tensor")):
             raise RuntimeError(
                 f"A torch.func transform cannot pass through {unit.label}. Use torch.autograd.grad or "
                 "torch.autograd.forward_ad, or move vmap and jvp inside the unit's forward."
@@ -46,6 +46,9 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
                 "or torch.func.jvp or jacfwd."
             ) from error
         raise
+    finally:
+        if _Watched.pieces and frame.running.depth <= 1 and not bindings.RESCUERS:
+            stop_watching()
     RUNTIME.exit(frame)
     if conversion is not None:
         conversion.write_back()
@@ -112,13 +115,12 @@ class _OnDemand:
         self._nesting = RUNTIME.depth, _torch.saved_tensor_hooks()
 
     def __enter__(self) -> None:
-        if not bindings.RESCUERS:
-            _Watched.start(self._unit)
+        _Watched.start(self._unit)
         bindings.RESCUERS.append(self._gather)
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         bindings.RESCUERS.pop()
-        if not bindings.RESCUERS:
+        if not bindings.RESCUERS and RUNTIME.depth == len(self._frames):
             stop_watching()
         with contextlib.ExitStack() as stack:
             for frame in self._frames:
@@ -147,9 +149,10 @@ def _units(unit: Unit) -> Iterator[Unit]:
 
 
 class _Watched(nn.Parameter):
-    """A piece, while a method runs that may take it for the whole weight.
+    """A piece, while code runs that may take it for the whole weight.
 
-    Computing with it gathers its unit. Writing it, or going through `.data`, acts on the piece.
+    Computing with it gathers its unit, or is refused. Writing it, or going through `.data`, acts on
+    the piece.
     """
 
     pieces: ClassVar[list[nn.Parameter]] = []
@@ -161,9 +164,10 @@ class _Watched(nn.Parameter):
     @classmethod
     def start(cls, unit: Unit) -> None:
         handles = [handle for handle in unit.family if handle.use_orig_params and not handle.summoned]
-        cls.pieces = [param for handle in handles for param in handle.params if type(param) is nn.Parameter]
-        for param in cls.pieces:
-            param.__class__ = cls
+        for param in (param for handle in handles for param in handle.params):
+            if type(param) is nn.Parameter:
+                param.__class__ = cls
+                cls.pieces.append(param)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -175,13 +179,19 @@ class _Watched(nn.Parameter):
 
     def _whole(self) -> torch.Tensor:
         handle = handle_of(self)
-        shown = handle and handle.bindings()
+        shown = handle.bindings() if handle else None
         if handle is None or shown is None:
             return self
         index = handle.index_of(self)
         if not shown.rescue():
             raise bindings.not_here(handle.names[index])
         return shown.current()[index]  # type: ignore[return-value]
+
+
+def reach_into(unit: Unit, found: object) -> None:
+    """A forward that takes a parameter or a module from another unit must not compute with pieces."""
+    if isinstance(found, nn.Parameter | nn.Module) and RUNTIME.depth:
+        _Watched.start(unit)
 
 
 def stop_watching() -> None:

@@ -98,7 +98,7 @@ def assert_matches_plain(
         raise ValueError("give both rtol and atol, or neither")
     if wrap is not None and fsdp_options:
         raise ValueError(f"wrap replaces the wrapper that would take {', '.join(fsdp_options)}")
-    shard = wrap or functools.partial(fsdp_flat.FullyShardedDataParallel, **fsdp_options)
+    shard = wrap or (lambda module: fsdp_flat.FullyShardedDataParallel(module, **fsdp_options))
 
     def compare() -> None:
         torch.manual_seed(0)
