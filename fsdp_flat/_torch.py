@@ -42,6 +42,15 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

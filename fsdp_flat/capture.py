@@ -32,6 +32,7 @@ class Capture:
         #: Whether the call has saved anything for backward.
         self.saved = False
         self._by_storage: dict[int, Use] = {}
+        self._first_node = _torch.next_node_number()
         outer = _torch.saved_tensor_hooks()
         enclosing = getattr(outer and outer[0], "__self__", None)
         #: Someone else's hooks around this call, such as a checkpoint's.
@@ -63,6 +64,17 @@ class Capture:
         return torch.autograd.graph.saved_tensors_hooks(
             self._pack_pooled if pooled else self._pack, self._unpack
         )
+
+    def watch_output(self, output: Any) -> None:
+        """One more sign of the call, for a checkpoint whose inputs are keywords or in a closure."""
+        for each in output if type(output) is tuple else (output,):
+            node = each.grad_fn if isinstance(each, torch.Tensor) else None
+            if node is not None and _torch.node_number(node) >= self._first_node:
+                node.register_prehook(self._wake)
+
+    def _wake(self, _: Any) -> None:
+        if not self.call.awake:
+            self.listener.wake(self.tape, self.call)
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         self.saved = True

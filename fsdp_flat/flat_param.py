@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -155,16 +156,18 @@ class FlatParamHandle:
         self._addresses = [param.data_ptr() for param in self.params]
 
     def _take_replaced_params(self, bindings: Bindings) -> None:
-        for index, param in enumerate(bindings.current()):
+        current: list[Any] = bindings.current()
+        for index, param in enumerate(current):
             old = self.originals[index]
             if self.use_orig_params and param is old:
                 continue
-            if not (self.use_orig_params and isinstance(param, nn.Parameter) and bindings.is_tied(index)):
+            is_new = isinstance(param, nn.Parameter) and id(param) not in _HANDLES
+            if not (self.use_orig_params and is_new and bindings.is_tied(index)):
                 name = self.names[index] if self.use_orig_params else f"a parameter of {self.label}"
                 raise RuntimeError(
-                    f"`{name}` was replaced, untied or removed after wrapping. Do that before wrapping, or "
-                    "set its values inside summon_full_params. With use_orig_params=True a parameter may be "
-                    "replaced."
+                    f"`{name}` was replaced, tied, untied or removed after wrapping. Do that before "
+                    "wrapping, or set its values inside summon_full_params. With use_orig_params=True a "
+                    "parameter may be replaced."
                 )
             del _HANDLES[id(old)]
             self.originals[index], _HANDLES[id(param)] = param, self

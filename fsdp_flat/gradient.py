@@ -49,6 +49,7 @@ class Gradient:
         self._offloaded = options.cpu_offload.offload_params
         self._fresh: list[torch.Tensor | None] | None = None  # from autograd, one for each original
         self._shown: dict[int, torch.Tensor] = {}  # the `.grad`s that are views of `unreduced`
+        self._hidden = False  # whether those are taken off the params, as they are during backward
         self._reduced: Buffer | None = None  # lasts from step to step
         self._dtype = params[0].dtype  # of what `_reduced` holds
         self._began = False  # whether this backward has begun to write `_reduced`
@@ -71,15 +72,24 @@ class Gradient:
                 self._fresh[index] = new if old is None else old.to(dtype) + new
 
     def keep(self) -> None:
-        """Under `no_sync`: add to whole local gradients, and show those as `.grad`.
-
-        So `zero_grad`, or whatever else is done to `.grad`, acts on them as on a plain model's.
-        """
+        """Under `no_sync`: add to whole local gradients."""
         grads, used = self._take_fresh()
         whole = self._accumulate(grads)
         for index, view in enumerate(self._for_params(self._cut.whole, whole)):
             if used >> index & 1 and index not in self._shown:
-                self._show(index, view)
+                self._shown[index] = view
+
+    def reveal(self) -> None:
+        """When backward ends, show what `keep` has held back as `.grad`.
+
+        So `zero_grad`, or whatever else is done to `.grad`, acts on it as on a plain model's.
+        """
+        if self._hidden:
+            self._accumulate([None] * len(self._cut.own.pieces))
+            self._hidden = False
+            for index, view in self._shown.items():
+                attach_grad(self._params[index], view)
+                self._shown[index] = self._params[index].grad  # type: ignore[assignment]
 
     def reduce(self, unit: str) -> Iterator[None]:
         """Average the gradients over all ranks. It yields wherever it has left work under way."""
@@ -115,10 +125,7 @@ class Gradient:
         self.wait()
         if not self._began:
             return []
-        if self.unreduced is not None:
-            for index in self._shown:
-                self._params[index].grad = None
-            self.unreduced, self._shown = None, {}
+        self.unreduced, self._shown, self._hidden = None, {}, False
         used = [index for index in range(len(self._params)) if self.used >> index & 1]
         self.used, self._began = 0, False
         views = self._views()
@@ -143,6 +150,7 @@ class Gradient:
         """After a failed backward: reductions under way will finish without changing any `.grad`."""
         self._fresh, self.used, self._began = None, 0, False
         self.attempt += 1
+        self.reveal()
         if any(param.grad is not None for param in self._params):
             self.wait()  # a stream may still be adding to them, and the program is free to zero them next
 
@@ -224,7 +232,10 @@ class Gradient:
         return done
 
     def _accumulate(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        """Add `grads` to `unreduced`, after bringing that in line with what each `.grad` now is."""
+        """Add `grads` to `unreduced`, after taking each `.grad` off its param and into that.
+
+        Autograd may yet give a param the gradient of its piece, from a penalty in the loss.
+        """
         cut = self._cut
         if self.unreduced is None:
             self.unreduced = torch.zeros(
@@ -235,24 +246,20 @@ class Gradient:
         for index, (param, view) in enumerate(
             zip(self._params, self._for_params(cut.whole, whole), strict=True)
         ):
-            grad = param.grad
+            grad, param.grad = param.grad, None
             if grad is not None and grad is self._shown.get(index):
                 if grad.data_ptr() != view.data_ptr():
                     grad.data = view.copy_(grad)
                 continue
-            if self._shown.pop(index, None) is not None:
+            if not self._hidden and self._shown.pop(index, None) is not None:
                 view.zero_()
             if grad is not None:
                 # Already averaged. Only this rank adds it, so scale it up for the average to come.
-                self._for_params(cut.own, shard)[index].copy_(grad).mul_(cut.layout.world_size)
-                self._show(index, view)
+                piece = self._for_params(cut.own, shard)[index]
+                piece.add_(grad.detach().to(piece), alpha=cut.layout.world_size)
+                self._shown[index] = view
+        self._hidden = True
         pairs = [pair for pair in zip(cut.whole.views(whole), grads, strict=True) if pair[1] is not None]
         if pairs:
             torch._foreach_add_(*zip(*pairs, strict=True))
         return whole
-
-    def _show(self, index: int, view: torch.Tensor) -> None:
-        param = self._params[index]
-        attach_grad(param, view)
-        assert param.grad is not None
-        self._shown[index] = param.grad

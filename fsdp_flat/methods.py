@@ -49,7 +49,7 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
     finally:
         if _Watched.pieces and frame.running.depth <= 1 and not bindings.RESCUERS:
             stop_watching()
-    RUNTIME.exit(frame)
+    RUNTIME.exit(frame, output=output)
     if conversion is not None:
         conversion.write_back()
         if unit.options.precision_island and conversion.came_from is not None:

@@ -62,7 +62,7 @@ class Pass:
                     if moved >> index & 1:
                         handle.adopt()
                         transport.publish(handle.shard, handle.compute_dtype())
-                transport.open(action)
+                transport.reopen(action)
             self.opened.update(members)
 
     def unshard(self, handle: FlatParamHandle, dtype: torch.dtype) -> None:
@@ -138,6 +138,8 @@ class Backward(Pass):
             self._advance()
         self.release()
         self._close()
+        for handle in self._touched.difference(self._reduced):
+            handle.gradient.reveal()
         return [param for handle in self._reduced for param in handle.gradient.publish()]
 
     def abandon(self) -> list[Callable[[], object]]:

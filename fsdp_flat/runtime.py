@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import _torch
 from .capture import Capture, plain_weights
+from .comm import recover
 from .errors import RankError
 from .flat_param import FlatParamHandle
 from .passes import Backward, Pass
@@ -55,6 +56,8 @@ class Runtime:
         while self._owed:
             with contextlib.suppress(RankError):  # the channel reports it again if it still matters
                 self._owed.pop(0)()
+        if not self.depth:
+            recover()
 
     @property
     def depth(self) -> int:
@@ -86,7 +89,7 @@ class Runtime:
             raise
         return frame
 
-    def exit(self, frame: Frame, failed: bool = False) -> None:
+    def exit(self, frame: Frame, failed: bool = False, output: Any = None) -> None:
         running, capture = frame.running, frame.capture
         running.depth -= 1
         if frame.hooks is not None:
@@ -105,6 +108,8 @@ class Runtime:
                 call.needs_weights = capture.saved or any(
                     getattr(leaf, "requires_grad", False) for leaf in tree_leaves(frame.inputs)
                 )
+            if call.needs_weights:
+                capture.watch_output(output)
         if not running.depth:
             running.tape = None
         if running is self._forward:  # a recomputed unit stays gathered: its backward comes next

@@ -79,6 +79,7 @@ def build_topology(options: Options, device: torch.device) -> Topology:
     shards, replicas = transport_for(groups[0], options.transport, device), None
     if len(groups) > 1 and groups[1].size > 1:
         replicas = transport_for(groups[1], "collective", device)
+        shards.channel.neighbours[replicas.channel] = replicas.channel.neighbours[shards.channel] = None
     assert replicas is None or isinstance(replicas, CollectiveTransport)
     return Topology(device, group, shards, replicas)
 

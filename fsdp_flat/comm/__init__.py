@@ -6,6 +6,7 @@ import weakref
 import torch
 
 from ..pool import pool_for
+from .channel import recover
 from .collective import CollectiveTransport, HookTransport
 from .group import Group, any_rank, backends_of, group_for
 from .local import LocalTransport
@@ -26,6 +27,7 @@ __all__ = [
     "any_rank",
     "backends_of",
     "group_for",
+    "recover",
     "transport_for",
 ]
 

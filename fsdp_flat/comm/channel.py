@@ -23,8 +23,13 @@ from ..errors import OutOfStepError, RankError, RankLostError
 from .links import stages
 
 _LENGTH = struct.Struct("<I")
+_OUT_OF_STEP = "The ranks are out of step: "
 _NOTICE = -1  # in place of an epoch: the sender has given up, and says why
 _CHANNELS: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+#: The round in which this rank said that it had failed, and whether it knew of a mismatch by then.
+_FAILURES: "dict[Channel, tuple[Round, bool]]" = {}
+#: A rank in a later stage may be waiting for one that itself waits, and that one should speak first.
+_RELAY_SECONDS = 3.0
 
 
 class Round:
@@ -119,6 +124,9 @@ class Channel:
         self._lost: str | None = None
         self._notice: tuple[str, bool] | None = None
         self.last_mismatch = ""
+        #: The other channels of a mesh. Their ranks must hear of a mismatch here, or would wait for ever.
+        self.neighbours: dict[Channel, None] = {}
+        self._regrouped: Round | None = None  # the first round after a mismatch
         _CHANNELS.add(self)
 
     def note(self, action: str) -> None:
@@ -156,6 +164,29 @@ class Channel:
         """A whole round, and so a barrier."""
         return self.collect(self.post(action, bits=bits, value=value))
 
+    def fail(self, action: str, *, mismatched: bool = False) -> None:
+        """Tell the other ranks that this one has given up what it was doing. `recover` must follow."""
+        if self._stages and not self._lost and self not in _FAILURES:
+            _FAILURES[self] = self.post(action), mismatched
+
+    def _recover(self, failure: Round, mismatched: bool) -> bool:
+        """Whether this rank has yet to be told of a mismatch.
+
+        Ranks that all failed, if at different places, have had their exception and simply go on.
+        """
+        with contextlib.suppress(RankLostError):  # the next round raises it again
+            try:
+                self.collect(failure)
+            except OutOfStepError:
+                assert self._regrouped is not None
+                return not mismatched and bool(self.collect(self._regrouped).bits)
+        return False
+
+    def _tell_neighbours(self) -> None:
+        story = self.last_mismatch.removeprefix(_OUT_OF_STEP).partition(". All ranks")[0]
+        for channel in self.neighbours:
+            channel.fail(f"stopped because {story}", mismatched=True)
+
     def find_loss(self, action: str, seconds: float) -> Callable[[], NoReturn] | None:
         """Look for a dead rank for up to `seconds`. If there is one, return a call that raises."""
         deadline = time.monotonic() + seconds
@@ -180,13 +211,13 @@ class Channel:
         """Close these links when the epoch ends, as whatever they carry is then void."""
         self._adopted += links
 
-    def wait_for(self, missing: Callable[[], list[int]], action: str) -> None:
+    def wait_for(self, missing: Callable[[], list[int]], action: str, grace: float = 0.0) -> None:
         """Wait until `missing` lists no more ranks, for as long as they live and the group allows."""
         started = None
         while ranks := missing():
             if started is None:
                 started = time.monotonic()
-            elif (waited := time.monotonic() - started) > 0.1 and waited > self._timeout():
+            elif (waited := time.monotonic() - started) > 0.1 and waited > self._timeout() + grace:
                 self._give_up(
                     f"Timed out: {self._names([self._rank])} waited {waited:.0f} s, the process group's "
                     f"timeout, for {self._names(ranks)} after it {action}. All ranks must make the same "
@@ -222,7 +253,9 @@ class Channel:
         for stage, (targets, sources) in enumerate(self._stages):
             if stage:
                 self._send(targets, (self.epoch, current.journals, current.values, current.bits))
-            self._await(sources, current.label)
+            self._await(sources, current.label, stage * _RELAY_SECONDS)
+            if self._notice and not self._notice[1]:  # the others have stopped waiting for this rank
+                self._give_up(*self._notice)
             for inbox in sources:
                 current.merge(*inbox.messages.popleft()[1:])
         if len(current.journals) == 1:
@@ -236,8 +269,12 @@ class Channel:
         self._open.clear()
         self._journal.clear()
         self.epoch += 1
+        surprised = self not in _FAILURES
+        self._regrouped = self.post("found the ranks out of step", bits=surprised)
+        if surprised:
+            self._tell_neighbours()
 
-    def _await(self, sources: list[_Inbox], action: str) -> None:
+    def _await(self, sources: list[_Inbox], action: str, grace: float) -> None:
         def missing() -> list[int]:
             late = [inbox for inbox in sources if not inbox.has(self.epoch)]
             # A rank that has said its part of this round and then left has done no harm yet.
@@ -245,7 +282,7 @@ class Channel:
                 self._raise_loss(gone, action)
             return [inbox.peer for inbox in late]
 
-        self.wait_for(missing, action)
+        self.wait_for(missing, action, grace)
 
     def _pump(self, seconds: float) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):
@@ -306,12 +343,26 @@ class Channel:
             did[action] = did.get(action, 0) | ranks
         story = ", while ".join(f"{self.name_ranks(ranks)} {action}" for action, ranks in did.items())
         return (
-            f"The ranks are out of step: {story}. All ranks must make the same calls, and run the same "
+            f"{_OUT_OF_STEP}{story}. All ranks must make the same calls, and run the same "
             "units in the same order, on the same number of batches."
         )
 
     def _names(self, ranks: list[int]) -> str:
         return self.name_ranks(sum(1 << rank for rank in set(ranks)))
+
+
+def recover() -> None:
+    """Hear what the other ranks did while this one failed. Raises unless they all failed too."""
+    untold = []
+    for channel, failure in list(_FAILURES.items()):
+        if channel._recover(*failure):
+            untold.append(channel)
+    settled = set(_FAILURES)
+    _FAILURES.clear()
+    if untold:
+        if not untold[0].neighbours.keys() <= settled:
+            untold[0]._tell_neighbours()
+        raise OutOfStepError(untold[0].last_mismatch)
 
 
 def _close_in_child() -> None:

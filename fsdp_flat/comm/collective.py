@@ -103,6 +103,13 @@ class CollectiveTransport(Transport):
         return finish if self._on_host else lambda: enqueued
 
 
+class _HostGradient(torch.Tensor):
+    """torch's low-precision hooks call `record_stream`, which a tensor on the CPU refuses."""
+
+    def record_stream(self, stream: Any) -> None:
+        pass
+
+
 class HookTransport(CollectiveTransport):
     """Reduces with a user's communication hook, which also does the averaging."""
 
@@ -115,7 +122,8 @@ class HookTransport(CollectiveTransport):
     def _reduce(self, whole: torch.Tensor, mean: torch.Tensor, action: str) -> Pending:
         def call_hook(**_: Any) -> None:
             # Aliases, because torch's low-precision hooks assign to `.data`.
-            grad, output = whole.detach(), mean.detach()
+            kind = _HostGradient if whole.is_cpu else torch.Tensor
+            grad, output = whole.detach().as_subclass(kind), mean.detach().as_subclass(kind)
             self._hook(self._state, *((grad, output) if self._sharded else (grad,)))
             mean.copy_(output if self._sharded else grad)
 

@@ -144,6 +144,9 @@ class ShmTransport(Transport):
     def open(self, action: str, moved: int = 0) -> int:
         return self.channel.agree(action, bits=moved).bits
 
+    def reopen(self, action: str) -> None:
+        self.channel.agree(action)
+
     def close(self, action: str, bits: int = 0, *, may_defer: bool = False) -> int:
         bits = self.channel.agree(action, bits=bits).bits
         self._slots.rewind()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..errors import RankError
 from ..layout import Cut
 from ..pool import Buffer, Pool
 from ..streams import Event, Lane
@@ -97,6 +96,10 @@ class Transport:
         self.follow_compute()
         return moved
 
+    def reopen(self, action: str) -> None:
+        """After allocating what `open` returned, which may differ between ranks that share no memory."""
+        self.follow_compute()
+
     def follow_compute(self) -> None:
         """Make gathers follow whatever the compute stream has done to the shards."""
         written = self.streams.record()
@@ -118,8 +121,7 @@ class Transport:
 
     def abandon(self, action: str) -> None:
         """In place of `close`, after an exception: tell the other ranks, and do not wait for them."""
-        with contextlib.suppress(RankError):
-            self.channel.post(action)
+        self.channel.fail(action)
 
     def finish_uploads(self) -> None:
         # The host may write an offloaded shard at any time from now on.
