@@ -188,7 +188,13 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         except AttributeError:
             if WRAPPED not in modules or name.startswith("__"):
                 raise
+        if name == "_ddp_params_and_buffers_to_ignore":  # the first thing that its constructor asks
+            raise ShardedError(
+                "DistributedDataParallel would overwrite every rank's shards with the first rank's. A "
+                "sharded model averages its own gradients, so use it as it is."
+            )
         found = getattr(modules[WRAPPED], name)
+        methods.reach_into(self._unit, found)
         if inspect.ismethod(found) and isinstance(found.__self__, nn.Module):
             return model_methods.adapt(self, name, found)
         return found

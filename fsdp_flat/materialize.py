@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from .bindings import Slot
-from .flat_param import handle_of
+from .flat_param import FlatParamHandle, handle_of
 from .topology import Topology
 from .unit import UnitModule
 
@@ -165,15 +166,33 @@ def _can_mark(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def _inner_units_shielded(modules: list[nn.Module]) -> Iterator[None]:
-    """Keep a `to_empty` that recurses from wiping the units that are already made."""
-    inner = {child for module in modules for child in module.children() if isinstance(child, UnitModule)}
+    """Keep a `to_empty` that recurses from wiping the units already made, and report other writes."""
+    inner = [child for module in modules for child in module.children() if isinstance(child, UnitModule)]
+    versions: dict[FlatParamHandle, list[int]] = {}
+
+    def accept(wrapper: UnitModule) -> None:
+        versions.update({handle: handle.versions() for handle in wrapper._unit.family})
+
+    def apply(wrapper: UnitModule, fn: Callable[[nn.Module], None]) -> UnitModule:
+        type(wrapper).apply(wrapper, fn)  # sees whole parameters, so its edits are right
+        accept(wrapper)
+        return wrapper
+
     for wrapper in inner:
-        vars(wrapper)["_apply"] = lambda *_, **__: None
+        accept(wrapper)
+        vars(wrapper).update(_apply=lambda *_, **__: None, apply=functools.partial(apply, wrapper))
     try:
         yield
     finally:
-        for wrapper in inner:
-            del vars(wrapper)["_apply"]
+        for wrapper in set(inner):
+            del vars(wrapper)["_apply"], vars(wrapper)["apply"]
+    if written := [handle.names[0] for handle, before in versions.items() if handle.versions() != before]:
+        warnings.warn(
+            f"The initialisation of an outer module wrote to the unit of `{written[0]}`, which is sharded "
+            "already, so it saw the wrong shapes and replicas may differ. Initialise only "
+            "module.parameters(recurse=False), or go through module.apply().",
+            stacklevel=1,
+        )
 
 
 def return_memory(freed_bytes: int) -> None:

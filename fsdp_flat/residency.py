@@ -16,7 +16,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import _torch
 from .flat_param import FlatParamHandle, handle_of
 from .gradient import attach_grad
-from .pool import Buffer
 from .runtime import RUNTIME
 from .summon import check_at_rest, summon
 from .unit import UnitModule, wrappers_in
@@ -155,14 +154,7 @@ def _wrappers(module: torch.nn.Module) -> list[ResidencyMethods]:
 
 def _move_shard(handle: FlatParamHandle, to_host: bool) -> None:
     if handle.shard.offloaded != to_host:
-        with torch.inference_mode(False):
-            pieces = handle.pieces()
-            handle.shard = handle.transport.allocate(handle.cut, pieces[0].dtype, to_host)
-            memory = Buffer(handle.shard.local.untyped_storage())
-            memory.fill(handle.cut.own, pieces[0].dtype, pieces, already_cut=True)
-            handle._point_at_shard()
-        # A backward may come next, and under `shm` it reads the other ranks' slices at once.
-        handle.transport.channel.agree(f"moved {handle.label}")
+        handle.move(to_host)
 
 
 def _move_grads(handle: FlatParamHandle, device: torch.device) -> None:

@@ -117,6 +117,10 @@ def test_torchs_checkpoint_wrapper(placement, reentrant):
         model, plain = wrap(seeded()), Net()
         model.load_state_dict(plain.state_dict())
         torch.testing.assert_close(loss(model), loss(plain))
+    calls = []
+    model.blocks[1].up.register_forward_hook(lambda *_: calls.append(None))
+    loss(model).backward()
+    assert len(calls) == 2  # it is recomputed
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)

@@ -335,3 +335,28 @@ def test_an_initialisation_that_goes_wrong_is_reported():
     with warnings.catch_warnings(record=True) as caught:
         FSDP(forgetful)
     assert ["`frequencies` no values" in str(each.message) for each in caught] == [True]
+
+
+@both_modes
+@distributed
+def test_an_initialisation_reaches_inner_units_rightly_only_through_apply(use_orig_params):
+    def fill(module, recurse=False):
+        for param in module.parameters(recurse):
+            nn.init.constant_(param, 0.5)
+
+    def through_apply(module):
+        if isinstance(module, Net | Block):
+            module.to_empty(device="cpu")
+        if isinstance(module, Net):
+            module.apply(fill)
+
+    def directly(module):
+        to_empty(module)
+        fill(module, recurse=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = shard(on_meta(Net), param_init_fn=through_apply, use_orig_params=use_orig_params)
+    assert all(param.eq(0.5).all() for param in whole_params(model).values())
+    with pytest.warns(UserWarning, match="sharded already"):
+        shard(on_meta(Net), param_init_fn=directly, use_orig_params=use_orig_params)

@@ -209,7 +209,7 @@ def gathered(model):
 @distributed
 def test_how_far_forward_gathers_ahead():
     def seen_from_the_first_block(**options):
-        model, seen = shard(Net(depth=5), transport="p2p", **options), []
+        model, seen = shard(Net(depth=5), transport="collective", **options), []
         model.blocks[0].up.register_forward_hook(lambda *_: seen.append(gathered(model)))
         for _ in range(2):  # the first forward learns the order
             loss(model).backward()
