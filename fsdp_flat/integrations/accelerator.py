@@ -11,8 +11,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
 from ..clip import clip_grad_norm
-from .plain_view import PlainView, overriding
-from .tensor_files import load_pieces, read_headers
+from .plain_view import overriding
+from .tensor_files import load_file
 from .training import (
     load_optimizer_state,
     shard_once,
@@ -100,6 +100,5 @@ class ShardedAccelerator(Accelerator):
         files = [Path(folder, f"model{f'_{i}' if i else ''}.safetensors") for i in range(len(models))]
         if all(file.is_file() for file in files):
             for model, file in zip(models, files, strict=True):
-                with PlainView(model, "load_state") as view:
-                    load_pieces(view, read_headers(file))
+                load_file(model, file)
             models.clear()

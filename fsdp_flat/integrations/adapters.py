@@ -26,7 +26,9 @@ def reset_adapters(model: Any, fresh: Iterable[torch.Tensor]) -> None:
             continue
         # These do not depend on the base's weights, which are not here yet.
         simple = config.peft_type == "LORA" and config.init_lora_weights in (True, "gaussian")
-        if not simple or not all(re.search(rf"\.lora_(embedding_)?[AB]\.{re.escape(adapter)}\b", n) for n in lost):
+        if not simple or not all(
+            re.search(rf"\.lora_(embedding_)?[AB]\.{re.escape(adapter)}\b", n) for n in lost
+        ):
             raise ValueError(
                 f"The adapter `{adapter}` cannot start on the meta device: only plain LoRA with the default "
                 "or gaussian initialisation can. Load the base with from_pretrained, add it, and then wrap."
@@ -43,23 +45,26 @@ def load_adapters(model: nn.Module, folder: Path) -> None:
     # PEFT copies into stand-ins, whose memory costs nothing until it is written.
     with PlainView(model, "load_pretrained", device="cpu") as view:
         peft_model: Any = view.module
-
-        def load() -> None:
+        with view.together("read the adapters"):
             homes = {name: folder if name == "default" else folder / name for name in peft_model.peft_config}
             homes = {name: home for name, home in homes.items() if (home / "adapter_config.json").is_file()}
             if not homes:
-                raise FileNotFoundError(f"{folder} holds none of the adapters {list(peft_model.peft_config)}.")
+                raise FileNotFoundError(
+                    f"{folder} holds none of the adapters {list(peft_model.peft_config)}."
+                )
             for adapter, home in homes.items():
                 result = set_peft_model_state_dict(peft_model, load_peft_weights(str(home), "cpu"), adapter)
                 missing = [key for key in result.missing_keys if adapter in key.split(".")]
-                wrong = [] if peft_model.peft_config[adapter].is_prompt_learning else missing + result.unexpected_keys
+                wrong = (
+                    []
+                    if peft_model.peft_config[adapter].is_prompt_learning
+                    else missing + result.unexpected_keys
+                )
                 if wrong:
                     raise ValueError(
                         f"Only one of the model and {home} has `{wrong[0]}`. Build the adapter from the "
                         "saved adapter_config.json."
                     )
-
-        view.together("read the adapters", load)
         for handle, shown in view.shown.items():
             for piece in handle.cut.own.filled:
                 if shown[piece.param]._version:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import methods
+from ..checkpoint import ranks
 from ..unit import UnitModule
 from .plain_view import PlainView, overriding
 
@@ -57,15 +58,16 @@ def _save_pretrained(
 
     with PlainView(wrapper, "save_pretrained") as view:
         given = kwargs.get("state_dict")
-        if given is not None or not view.handles:
+        if given is not None or not view.shown:
             # The weights are here already, so a rank may call alone. With `rank0_only` the others have {}.
             return None if given == {} else method(save_directory, *args, **kwargs)
-        writes = kwargs.get("is_main_process", view.is_first_rank)
+        writes = kwargs.get("is_main_process", ranks.is_first(view.groups))
         if saves_adapters(model):
             _gather_adapters(view, model, writes, kwargs)
         else:
             view.gather(writes)
-        return view.together("wrote the files", write if writes else lambda: None)
+        with view.together("wrote the files"):
+            return write() if writes else None
 
 
 def saves_adapters(model: Any) -> bool:
@@ -91,8 +93,10 @@ def _gather_adapters(view: PlainView, model: Any, writes: bool, options: dict[st
         }
         return [name for name, param in model.named_parameters() if param.is_meta and id(param) in saved]
 
-    more = view.together("chose the weights", saved_from_the_base if writes else list)
-    view.gather(writes, set(view.union("shared the choice", more)))
+    # One rank chooses, as PEFT may ask the Hub and get different answers.
+    with view.together("chose the weights"):
+        more = saved_from_the_base() if ranks.is_first(view.groups) else None
+    view.gather(writes, set(ranks.from_first(view.groups, "shared the weights to save", more)))
 
 
 def _count(wrapper: UnitModule, method: Method, /, *args: Any, **kwargs: Any) -> Any:

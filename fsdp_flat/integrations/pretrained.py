@@ -67,12 +67,11 @@ def load_pretrained(model: nn.Module, source: str | os.PathLike[str], *, strict:
     `source` is as for `shard_pretrained`. With `strict=False`, weights that it lacks stay as they are.
     """
     with PlainView(model, "load_pretrained") as view:
-        folder = view.together("found the files", lambda: _folder(source))
-        adapters = saves_adapters(view.module) and not any(folder.glob(f"{_WEIGHTS}*"))
-        if not adapters:
-            found = view.together(
-                "read the headers", lambda: _sources(view.module, read_headers(folder / _WEIGHTS), strict)
-            )
+        with view.together("found the files"):
+            folder = _folder(source)
+            adapters = saves_adapters(view.module) and not any(folder.glob(f"{_WEIGHTS}*"))
+            found = None if adapters else _sources(view.module, read_headers(folder / _WEIGHTS), strict)
+        if found is not None:
             load_pieces(view, *found)
     if adapters:
         load_adapters(model, folder)
@@ -164,7 +163,9 @@ def _renamed(base: Any, stored: dict[str, Stored], names: dict[str, bool]) -> di
                 found.setdefault(made, _Converted(made, name, converter, [], base))
                 found[made].parts.append((key, pattern, stored[key]))
     if unused:
-        message = f"The model has no place for {len(unused)} tensors of the checkpoint, such as `{unused[0]}`."
+        message = (
+            f"The model has no place for {len(unused)} tensors of the checkpoint, such as `{unused[0]}`."
+        )
         warnings.warn(message, stacklevel=4)
     return found
 
@@ -191,7 +192,9 @@ def _initialise_the_rest(model: nn.Module, sources: dict[str, Source]) -> None:
         if tensor.is_meta and sources.keys().isdisjoint(names):
             values = torch.full_like(tensor, _unset(tensor.dtype), device="cpu")
             is_param = isinstance(tensor, nn.Parameter)
-            torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_param else values)
+            torch.utils.swap_tensors(
+                tensor, nn.Parameter(values, tensor.requires_grad) if is_param else values
+            )
             fresh[names[0]] = tensor
         else:
             tensor._is_hf_initialized = True  # transformers leaves these alone
@@ -219,7 +222,9 @@ def _give_zeros(module: nn.Module) -> None:
     # Zeros are the same on all ranks, so wrapping has nothing to broadcast.
     for name, param in module._parameters.items():
         if param is not None and param.is_meta:
-            module._parameters[name] = nn.Parameter(torch.zeros_like(param, device="cpu"), param.requires_grad)
+            module._parameters[name] = nn.Parameter(
+                torch.zeros_like(param, device="cpu"), param.requires_grad
+            )
     for name, buffer in module._buffers.items():
         if buffer is not None and buffer.is_meta:
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")

@@ -1,6 +1,7 @@
 """A Lightning strategy that shards the model."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ class ShardedStrategy(DDPStrategy):
     def __init__(self, fsdp_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if self._ddp_kwargs:
-            raise TypeError(f"Unknown arguments {sorted(self._ddp_kwargs)}. The wrapper's go in fsdp_options.")
+            raise TypeError(
+                f"Unknown arguments {sorted(self._ddp_kwargs)}. The wrapper's go in fsdp_options."
+            )
         if self._start_method != "popen":
             raise ValueError("The shards would end with the spawned ranks. Leave start_method at 'popen'.")
         self.fsdp_options = dict(fsdp_options or {})
@@ -44,7 +47,11 @@ class ShardedStrategy(DDPStrategy):
         return True
 
     def setup(self, trainer: Trainer) -> None:
-        module, precision, fitting = self.lightning_module, self.precision_plugin, trainer.state.fn == TrainerFn.FITTING
+        module, precision, fitting = (
+            self.lightning_module,
+            self.precision_plugin,
+            trainer.state.fn == TrainerFn.FITTING,
+        )
         assert module is not None and self.accelerator is not None
         self.accelerator.setup(trainer)
         if fitting and self._layer_sync:
@@ -81,6 +88,11 @@ class ShardedStrategy(DDPStrategy):
         assert self.lightning_module is not None
         _update_properties(self.lightning_module, device=self.root_device)
         _move_torchmetrics_to_device(self.lightning_module, self.root_device)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Accumulate in shards. Holding gradients back would cost each rank a whole model's memory."""
+        yield
 
     def teardown(self) -> None:
         """The shards stay where they are, for the next call of a trainer."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
+from torch import nn
 
 from .plain_view import PlainView
 
@@ -107,7 +108,9 @@ def check_fit(
     state: Mapping[str, torch.Tensor], sources: Mapping[str, Source], optional: Collection[str] = ()
 ) -> None:
     """Refuse sources that lack a tensor of the state dict, or have it in another shape."""
-    missing = [names[0] for names in tied_names(state) if not any(n in sources or n in optional for n in names)]
+    missing = [
+        names[0] for names in tied_names(state) if not any(n in sources or n in optional for n in names)
+    ]
     if missing:
         raise ValueError(
             f"The checkpoint lacks {len(missing)} of the model's tensors, such as `{missing[0]}`. It may be "
@@ -126,10 +129,9 @@ def load_pieces(view: PlainView, sources: Mapping[str, Source], optional: Collec
 
     All ranks must call it. If any finds that the sources do not fit, all raise and none has written.
     """
-    copies = view.together("checked the files", lambda: list(_plan(view, sources, optional)))
-
-    @torch.no_grad()
-    def copy() -> None:
+    with view.together("checked the files"):
+        copies = list(_plan(view, sources, optional))
+    with view.together("read the files"), torch.no_grad():
         for target, source, start in copies:
             staged, at = target.contiguous(), 0
             for chunk in source.chunks(start, start + target.numel()):
@@ -137,7 +139,13 @@ def load_pieces(view: PlainView, sources: Mapping[str, Source], optional: Collec
                 at += len(chunk)
             target.copy_(staged)
 
-    view.together("read the files", copy)
+
+def load_file(model: nn.Module, path: Path) -> None:
+    """Load a state dict under the model's own keys. All ranks must call it."""
+    with PlainView(model, "a checkpoint") as view:
+        with view.together("read the headers"):
+            sources = read_headers(path)
+        load_pieces(view, sources)
 
 
 def _plan(

@@ -14,7 +14,7 @@ from ..fully_sharded_data_parallel import FullyShardedDataParallel
 from .model_methods import saves_adapters
 from .plain_view import PlainView, overriding
 from .pretrained import load_pretrained
-from .tensor_files import load_pieces, read_headers
+from .tensor_files import load_file
 from .training import (
     load_optimizer_state,
     shard_once,
@@ -63,7 +63,19 @@ class ShardedTrainer(Trainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         # In evaluation mode Accelerate adds autocast and compilation, but not DistributedDataParallel.
-        return self.accelerator.prepare_model(self.sharded_model, device_placement=False, evaluation_mode=True)
+        return self.accelerator.prepare_model(
+            self.sharded_model, device_placement=False, evaluation_mode=True
+        )
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        """`Trainer` walks `named_children()`, where each wrapper would add a level to the names."""
+        with PlainView(model, "get_decay_parameter_names") as view:
+            return super().get_decay_parameter_names(view.module)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """A subclass that is also a `Seq2SeqTrainer` calls `self.model.generate`."""
+        with overriding(self.model, "generate", getattr(self.sharded_model, "generate", None)):
+            return super().prediction_step(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
         self.accelerator.unscale_gradients()
@@ -112,8 +124,7 @@ class ShardedTrainer(Trainer):
         if self._has_pretrained_format:
             load_pretrained(self.sharded_model, Path(resume_from_checkpoint))
         else:
-            with PlainView(self.sharded_model, "a checkpoint") as view:
-                load_pieces(view, read_headers(Path(resume_from_checkpoint, "model.safetensors")))
+            load_file(self.sharded_model, Path(resume_from_checkpoint, "model.safetensors"))
 
     def _load_best_model(self) -> None:
         assert self.state.best_model_checkpoint is not None

@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..api import FullOptimStateDictConfig, FullStateDictConfig, StateDictType
+from ..api import OptimStateKeyType
+from ..checkpoint.names import Names
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
 from ..sharded_grad_scaler import ShardedGradScaler
 from ..unit import handles_of, units_in, wrappers_in
 from .plain_view import PlainView
 
 _WRAPPER = "_fsdp_flat_wrapper"
+_rekey = FullyShardedDataParallel.rekey_optim_state_dict
 
 
-def shard_once(model: nn.Module, device: torch.device, options: Mapping[str, Any]) -> FullyShardedDataParallel:
+def shard_once(
+    model: nn.Module, device: torch.device, options: Mapping[str, Any]
+) -> FullyShardedDataParallel:
     """The wrapper of `model`, made on the first call. Trainers hand back the module, not its wrapper."""
     wrapper = model if isinstance(model, FullyShardedDataParallel) else vars(model).get(_WRAPPER)
     # A trainer builds its optimizer before it wraps, and saves the state by each parameter's position.
@@ -51,43 +55,16 @@ def whole_optimizer_state(
     model: nn.Module, optimizer: torch.optim.Optimizer, rank0_only: bool = True
 ) -> dict[str, Any]:
     """What `optimizer.state_dict()` is for the plain model. All ranks must call it."""
-    positions = {name: position for position, name in enumerate(_names(model, optimizer))}
-    with _whole(model, rank0_only):
-        state = FullyShardedDataParallel.optim_state_dict(model, optimizer)
-    return state and _rekeyed(state, positions)
+    state = FullyShardedDataParallel.full_optim_state_dict(model, optimizer, rank0_only=rank0_only)
+    names = Names(model)
+    if not all(names.of(param) for group in optimizer.param_groups for param in group["params"]):
+        raise ValueError("The optimizer holds a parameter of no prepared model, so its state has no name.")
+    return state and _rekey(state, OptimStateKeyType.PARAM_ID, model, optim=optimizer)
 
 
 def load_optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     """Load what `whole_optimizer_state`, or the plain optimizer, gave. All ranks must call it."""
-    saved, built = ([len(g["params"]) for g in groups] for groups in (state["param_groups"], optimizer.param_groups))
-    if saved != built:
-        raise ValueError(
-            f"The saved optimizer has groups of {saved} parameters, and this one of {built}. Build it as in "
-            "the run that saved it."
-        )
-    keys = [key for group in state["param_groups"] for key in group["params"]]
-    named = _rekeyed(state, dict(zip(keys, _names(model, optimizer), strict=True)))
-    with _whole(model, rank0_only=False):
-        optimizer.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, named))
-
-
-def _whole(model: nn.Module, rank0_only: bool) -> Any:
-    configs = FullStateDictConfig(), FullOptimStateDictConfig(offload_to_cpu=True, rank0_only=rank0_only)
-    return FullyShardedDataParallel.state_dict_type(model, StateDictType.FULL_STATE_DICT, *configs)
-
-
-def _names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
-    with PlainView(model, "a checkpoint") as view:
-        sharded = {id(h.originals[index]): name for name, (h, index) in reversed(view.sharded_names().items())}
-        names = {id(param): name for name, param in view.module.named_parameters()} | sharded
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    if not all(id(param) in names for param in params):
-        raise ValueError("The optimizer holds a parameter of no prepared model, so its state has no name.")
-    return [names[id(param)] for param in params]
-
-
-def _rekeyed(state: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
-    return {
-        "state": {keys[key]: value for key, value in state["state"].items()},
-        "param_groups": [g | {"params": [keys[key] for key in g["params"]]} for g in state["param_groups"]],
-    }
+    named = _rekey(state, OptimStateKeyType.PARAM_NAME, model, optim=optimizer)
+    optimizer.load_state_dict(
+        FullyShardedDataParallel.shard_full_optim_state_dict(named, model, optim=optimizer)
+    )
