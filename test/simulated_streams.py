@@ -222,9 +222,9 @@ class Simulation(streams.Streams):
 
     # Every tensor is on the CPU here, so which ones stand for the host's is told by who allocates them.
 
-    def _allocate_shard(self, allocate, *args, **kwargs):
-        with mock.patch.object(self, "_allocating_on_host", self._offload):
-            return allocate(*args, **kwargs)
+    def _allocate_shard(self, allocate, transport, cut, dtype, offload):
+        with mock.patch.object(self, "_allocating_on_host", offload):
+            return allocate(transport, cut, dtype, offload)
 
     def _allocate_buffer(self, allocate, *args, **kwargs):
         self.buffers_allocated += 1

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdp_flat import BackwardPrefetch, MixedPrecision
 from fsdp_flat import FullyShardedDataParallel as FSDP
+from fsdp_flat.optim import step_in_backward
 from fsdp_flat.testing import plain_backward
 
 OPTIONS = [
@@ -119,6 +120,24 @@ def hooked(model, optimizer):
     if isinstance(model, FSDP):
         model.register_comm_hook(None, average)
     accumulate(model, optimizer)
+
+
+def update_in_backward(model, optimizer):
+    if isinstance(model, FSDP):
+        step_in_backward(model, optimizer)
+    train(model, optimizer)
+
+
+def rest_between_phases(model, optimizer):
+    for rest in "offload", "unshard":
+        backward(model, 0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if isinstance(model, FSDP):
+            getattr(model, rest)()
+        with torch.no_grad():
+            model(batch())
+    train(model, optimizer)
 
 
 def skip_blocks(model, optimizer):

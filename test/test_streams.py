@@ -24,9 +24,11 @@ from stream_scripts import (
     hooked,
     recover,
     recover_in_place,
+    rest_between_phases,
     sgd,
     skip_blocks,
     train,
+    update_in_backward,
 )
 
 import fsdp_flat
@@ -66,6 +68,9 @@ def scenarios():
     for offload in False, True:
         for script in clip_and_inspect, recover, hooked:
             yield Scenario(script, "NO_SHARD", "nccl", offload, next(options))
+        yield Scenario(rest_between_phases, "FULL_SHARD", "nccl", offload)
+        yield Scenario(update_in_backward, "FULL_SHARD", "nccl", offload, OPTIONS[1])
+        yield Scenario(update_in_backward, "HYBRID_SHARD", "nccl", offload, OPTIONS[0])
         yield Scenario(recover_in_place, "FULL_SHARD", "nccl", offload)
         yield Scenario(recover, "HYBRID_SHARD", "nccl", offload)
         yield Scenario(accumulate, "ONE_RANK", "nccl", offload, OPTIONS[1])
