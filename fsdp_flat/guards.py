@@ -1,12 +1,13 @@
-"""Two hooks into torch, for calls that would otherwise take a shard for the whole model.
+"""Three hooks into torch: on the optimizer's step, the gradient norm, and torch.func's transforms.
 
 They are installed when the first model is wrapped, and change nothing for other models.
 """
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _torch, clip, compiling, methods
 from .bindings import Placeholder
+from .capture import Capture
 from .flat_param import FlatParamHandle, handle_of, optimizer_params
 from .runtime import RUNTIME
 from .sharded_grad_scaler import ShardedGradScaler
@@ -41,10 +43,33 @@ def watch(wrapper: nn.Module) -> None:
 def install() -> None:
     compiling.install()
     register_optimizer_step_pre_hook(_check_step)
-    # `clip_grad_norm_` calls `get_total_norm`, which is a decorator around this cell. Replacing what
-    # the cell holds reaches both functions, however early and under whatever name they were imported.
-    (cell,) = clip_grad._get_total_norm.__closure__  # type: ignore[misc]
-    cell.cell_contents = functools.partial(_norm_over_ranks, cell.cell_contents)
+    _intercept(clip_grad._get_total_norm, _norm_over_ranks)  # which `clip_grad_norm_` calls
+    _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
+
+
+def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:
+    """Have a decorated function call `replacement(original, ...)`.
+
+    The function itself stays, so this reaches code that has imported it already, under any name, and
+    torch.compile still knows it.
+    """
+    (cell,) = decorated.__closure__
+    cell.cell_contents = functools.wraps(cell.cell_contents)(
+        functools.partial(replacement, cell.cell_contents)
+    )
+
+
+def _step_aside(disable: Callable[..., Iterator[None]], error_message: str) -> Iterator[None]:
+    """torch.func's grad, vjp and jacrev refuse saved-tensor hooks, so those of running units leave.
+
+    What is saved meanwhile keeps its gathered copy until backward, as any tensor that points there.
+    """
+    with contextlib.ExitStack() as stack:
+        while (top := _torch.saved_tensor_hooks()) and isinstance(getattr(top[0], "__self__", None), Capture):
+            hooks = torch.autograd.graph.saved_tensors_hooks(*top)
+            hooks.__exit__()
+            stack.callback(hooks.__enter__)
+        yield from disable(error_message)
 
 
 def _norm_over_ranks(

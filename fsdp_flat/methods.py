@@ -17,8 +17,8 @@ from .precision import Conversion
 from .runtime import RUNTIME, Frame
 from .unit import Unit
 
-# From torch.func's refusal, which speaks of hooks that the user never wrote.
-_NO_HOOKS = "don't yet support saved tensor hooks"
+# From torch.func's refusals, which speak of hooks and functions that the user never wrote.
+_TORCH_FUNC_REFUSAL = re.compile("support saved tensor hooks|functorch transforms|captured Tensor")
 
 
 def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -29,22 +29,16 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
     try:
         frame = RUNTIME.enter(unit, (args, kwargs))
     except RuntimeError as error:
-        if any(words in str(error) for words in (_NO_HOOKS, "functorch transforms", "captured Tensor")):
+        if _TORCH_FUNC_REFUSAL.search(str(error)):
             raise RuntimeError(
                 f"A torch.func transform cannot pass through {unit.label}. Use torch.autograd.grad or "
-                "torch.autograd.forward_ad, or move vmap and jvp inside the unit's forward."
+                "torch.autograd.forward_ad, or move the transform inside the unit's forward."
             ) from error
         raise
     try:
         output = function(*args, **kwargs)
-    except BaseException as error:
+    except BaseException:
         RUNTIME.exit(frame, failed=True)
-        if isinstance(error, RuntimeError) and _NO_HOOKS in str(error):
-            raise RuntimeError(
-                f"The forward of {unit.label} used torch.func's grad, vjp, jacrev or hessian, which torch "
-                "refuses while saved weights are tracked. Use torch.autograd.grad with create_graph=True, "
-                "or torch.func.jvp or jacfwd."
-            ) from error
         raise
     finally:
         if _Watched.pieces and frame.running.depth <= 1 and not bindings.RESCUERS:
