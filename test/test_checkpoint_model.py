@@ -184,6 +184,11 @@ def test_after_a_cast_inside_a_summon_and_under_activation_checkpointing():
     model, plain = shard(net, use_orig_params=True).double(), other(Net).double()
     model.load_state_dict(plain.state_dict())
     assert_close(model.state_dict(), plain.state_dict())
+    with FSDP.state_dict_type(model, LOCAL):
+        local = through_a_file(model.state_dict())
+        torch._foreach_zero_([param.data for param in model.parameters()])
+        model.load_state_dict(local)
+    assert_same_params(model, plain, rtol=0, atol=0)
     with FSDP.summon_full_params(model):
         model.load_state_dict(seeded().state_dict())
         assert_close(model.state_dict(), seeded().double().state_dict())
@@ -234,6 +239,8 @@ def test_assign_keeps_the_optimizers_parameters(orig):
     assert list(map(id, model.parameters())) == list(map(id, params))
     assert model.offset is state["offset"]
     assert_close(model.state_dict(), state)
+    model.load_state_dict(fsdp_flat.get_model_state_dict(shard(seeded(MixedNet))), assign=True)
+    assert_close(model.state_dict(), seeded(MixedNet).state_dict())
     with pytest.raises(RuntimeError, match=r"head\.bias.*assign=True"):
         model.load_state_dict({**state, "head.bias": state["head.bias"].double()}, assign=True)
 
@@ -291,6 +298,17 @@ def test_a_load_between_forward_and_backward_is_noticed(orig):
     model.load_state_dict(other(Net).state_dict())
     with pytest.raises(RuntimeError, match=r"modified|changed"):
         output.backward()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@distributed
+def test_whole_weights_have_memory_of_their_own(transport):
+    plain, model = pair(transport=transport)
+    weight = model.state_dict()["head.weight"]
+    assert weight.untyped_storage().nbytes() == weight.nbytes
+
+    weight.zero_()
+    assert_same_params(model, plain, rtol=0, atol=0)
 
 
 @distributed

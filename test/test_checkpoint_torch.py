@@ -165,7 +165,8 @@ def test_full_state_dict_option(family, orig):
         second = fresh(MixedNet, use_orig_params=orig)
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
         given = ({}, {}) if broadcast and dist.get_rank() else (dict(weights), state)
-        family.set_state_dict(*second, model_state_dict=given[0], optim_state_dict=given[1], options=options)
+        family.set_model_state_dict(second[0], given[0], options=options)
+        family.set_optimizer_state_dict(*second, given[1], options=options)
         group = second[1].param_groups[0]
         group["betas"] = tuple(group["betas"])  # torch's broadcast makes it a list, for any model
         assert_same_snapshot(snapshot(*second), snapshot(*first))

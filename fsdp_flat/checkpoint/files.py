@@ -22,6 +22,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 
+from ..comm import Group
+
 #: The key whose presence marks a checkpoint as written by `save_checkpoint`.
 HEADER = "fsdp_flat"
 _INDEX = ".metadata"
@@ -117,10 +119,12 @@ def begin(folder: Path, shared: bool) -> str:
     return name
 
 
-def write(path: Path, state: dict[str, Any], process_group: dist.ProcessGroup | None) -> Metadata:
+def write(path: Path, state: dict[str, Any], group: Group) -> None:
     """All ranks of the group must call it."""
     try:
-        return dcp.save(state, storage_writer=dcp.FileSystemWriter(path), process_group=process_group)
+        # Under NCCL the plans travel on the current device. On the CPU this does nothing.
+        with torch.accelerator.device_index(group.device.index):
+            dcp.save(state, storage_writer=dcp.FileSystemWriter(path), process_group=group.process_group)
     except dcp.CheckpointException as error:  # which `except Exception` would miss
         rank, (cause, _) = min(error.failures.items())
         raise RuntimeError(
@@ -128,8 +132,9 @@ def write(path: Path, state: dict[str, Any], process_group: dist.ProcessGroup | 
         ) from error
 
 
-def commit(folder: Path, name: str, index: Metadata) -> None:
+def commit(folder: Path, name: str) -> None:
     """On the first rank: make the save in subfolder `name` the checkpoint, and remove earlier ones."""
+    index = dcp.FileSystemReader(folder / name).read_metadata()  # which this rank has just written
     places = {
         key: dataclasses.replace(place, relative_path=f"{name}/{place.relative_path}")
         for key, place in index.storage_data.items()

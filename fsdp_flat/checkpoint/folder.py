@@ -92,13 +92,13 @@ def save_checkpoint(
             name = files.begin(folder, shared=not spans_world(names.units))
     name = from_first([group], "named the checkpoint's subfolder", name)
     try:
-        index = files.write(folder / name, state, group.process_group)
+        files.write(folder / name, state, group)
     except RuntimeError:
         files.discard(folder / name)
         raise
     with together([group], "finished save_checkpoint()"):
         if group.rank == 0:
-            files.commit(folder, name, index)
+            files.commit(folder, name)
 
 
 def load_checkpoint(

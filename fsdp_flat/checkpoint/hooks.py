@@ -4,6 +4,7 @@ They change nothing for a module without units, or an optimizer without sharded 
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,13 +14,14 @@ from torch.optim import Optimizer
 
 from ..errors import ShardedError
 from ..flat_param import FlatParamHandle, handle_of
+from ..layout import Shape
 from ..unit import UnitModule
 from . import _torch
 from .names import owners_of
 from .optimizer import State, export_states, is_piece, states_by_param
 from .optimizer_loading import counter_keys, is_cut
 from .piece_tensor import PieceTensor
-from .values import Form, Kind, as_flat_value, as_value, check_range, take_range
+from .values import Form, Kind, check_range, take_range
 
 
 @functools.cache
@@ -86,13 +88,24 @@ def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
         )
         state.update({key: exported[id(param)] for key, param, _, _ in sharded if exported.get(id(param))})
         return {**raw, "state": state}
-    for key, param, handle, number in sharded:
+    for key, _, handle, number in sharded:
         if key in state:
-            mark = as_value if handle.use_orig_params else lambda h, _, shard: as_flat_value(h, shard)
+            shape, start, held = _extent(handle, number)
             state[key] = {
-                k: mark(handle, number, v) if is_piece(param, v) else v for k, v in state[key].items()
+                name: PieceTensor(value, shape, start, handle.transport.group)
+                if is_piece(held, value) and all(shape)
+                else value
+                for name, value in state[key].items()
             }
     return {**raw, "state": state}
+
+
+def _extent(handle: FlatParamHandle, number: int) -> tuple[Shape, int, Shape]:
+    """Of an optimizer's parameter: the whole's shape, where this rank's part starts, and its shape."""
+    if not handle.use_orig_params:
+        return (handle.layout.numel,), handle.cut.before.numel, (handle.cut.own.numel,)
+    piece = handle.cut.own.pieces[number]
+    return handle.layout.shapes[number], piece.start, piece.shape
 
 
 def _take_pieces(optimizer: Optimizer, raw: State) -> State:
@@ -102,23 +115,20 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
         return raw
     state = dict(raw["state"])
     counters = counter_keys(each for each in state.values() if isinstance(each, Mapping))
-    for key, param, handle, number in sharded:
+    for key, _, handle, number in sharded:
         if key not in state:
             continue
-        shape, start = (handle.layout.numel,), handle.cut.before.numel
-        if handle.use_orig_params:
-            shape, start = handle.layout.shapes[number], handle.cut.own.pieces[number].start  # type: ignore[assignment]
+        shape, start, held = _extent(handle, number)
+        stop = start + math.prod(held)
         state[key] = dict(state[key])
         for name, value in state[key].items():
             marked = isinstance(value, PieceTensor)
-            if not isinstance(value, torch.Tensor) or (
-                type(value) is torch.Tensor and value.shape == param.shape
-            ):
+            if not isinstance(value, torch.Tensor) or (type(value) is torch.Tensor and value.shape == held):
                 continue
             try:
                 if is_cut(shape, name, value, set() if marked else counters):
-                    check_range(value, start, start + param.numel())
-                    piece = take_range(value, start, start + param.numel(), param.shape)
+                    check_range(value, start, stop)
+                    piece = take_range(value, start, stop, held)
                     state[key][name] = piece if marked else piece.clone()
                 elif marked:
                     raise ValueError(f"it has shape {tuple(value.shape)}, but the parameter has {shape}")

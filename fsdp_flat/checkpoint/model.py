@@ -16,7 +16,7 @@ from ..flat_param import FlatParamHandle
 from ..summon import check_at_rest
 from ..unit import Unit, handles_of
 from .names import flat_key
-from .values import Form, Kind, as_flat_value, export, share_scalars
+from .values import Form, Kind, as_flat_value, copy_to, export, share_scalars
 
 #: The units whose state dict is being taken, and in which form.
 SAVING: dict[Unit, Form] = {}
@@ -71,18 +71,17 @@ def flat_entries(unit: Unit) -> dict[str, torch.Tensor]:
     entries = {}
     for number, handle in enumerate(unit.own):
         if not handle.summoned:
-            entries[flat_key(number)] = as_flat_value(handle, handle.shard.local.detach())
+            shard = handle.shard.local.detach()
+            if handle.has_moved():  # by a cast, say, and no forward has made a new shard since
+                pieces = handle.pieces()
+                shard = pieces[0].new_zeros(shard.shape)
+                torch._foreach_copy_(handle.cut.own.views(shard), pieces)
+            entries[flat_key(number)] = as_flat_value(handle, shard)
     return entries
 
 
 def _values(handles: list[FlatParamHandle], form: Form) -> dict[FlatParamHandle, Sequence[Any]]:
     if form.kind is Kind.FLAT:
-        for handle in handles:
-            if handle.has_moved():
-                raise RuntimeError(
-                    f"Parameters of {handle.label} were moved or cast since the last forward, so they are "
-                    "not in its flat parameter. Run a forward first, or use SHARDED_STATE_DICT."
-                )
         return {handle: [None] * len(handle.originals) for handle in handles}
     by_transport: dict[Transport, list[FlatParamHandle]] = {}
     for handle in handles:
@@ -114,7 +113,7 @@ def _read_in_place(
         if not moved >> at & 1:
             gather = transport.gather(handle.shard, handle.dtype, handle.label)
             views = gather.wait().views(handle.cut.whole, handle.dtype)
-            values[handle] = [view.clone() if form.kept else None for view in views]
+            values[handle] = [copy_to(form.device(handle), view) for view in views]
             gather.release()
     transport.close(action)
     return values

@@ -29,7 +29,7 @@ def param_groups(model: nn.Module, optim_input: Any, optimizer: Any) -> list[lis
     """The parameters of each group: the optimizer's, or those it was built from, or the model's."""
     if optim_input is None and optimizer is not None:
         optim_input = optimizer.param_groups
-    given = list(model.parameters() if optim_input is None else optim_input)
+    given: list[Any] = list(model.parameters() if optim_input is None else optim_input)
     if not given:
         raise ValueError("optim_input is empty. Pass what the optimizer was built from, or the optimizer.")
     groups = [group["params"] for group in given] if all(isinstance(g, dict) for g in given) else [given]
@@ -95,7 +95,7 @@ def export_states(
     by_group: dict[Group, list[FlatParamHandle]] = {}
     for handle in handles:
         by_group.setdefault(handle.transport.group, []).append(handle)
-    exported = {}
+    exported: dict[int, State] = {}
     for group, members in by_group.items():
         if owners:
             exported |= _export_owned(members, states, form, owners)
@@ -125,9 +125,9 @@ def export_states(
     return exported
 
 
-def is_piece(param: torch.Tensor, value: Any) -> bool:
-    """Whether a value of the parameter's state has an element for each of its own. 0-D ones may not."""
-    return isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == param.shape
+def is_piece(shape: Sequence[int], value: Any) -> bool:
+    """Whether a value of state has an element for each of its parameter's piece. A 0-D one may not."""
+    return isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == shape
 
 
 def local_of(value: Any) -> Any:
@@ -143,7 +143,7 @@ def _unsharded(key: Any, value: Any, form: Form) -> Any:
 
 def _describe(param: torch.Tensor, state: State) -> _Description:
     values = ((key, local_of(value)) for key, value in state.items())
-    return {key: value.dtype if is_piece(param, value) else pack(value) for key, value in values}
+    return {key: value.dtype if is_piece(param.shape, value) else pack(value) for key, value in values}
 
 
 def _agree(handle: FlatParamHandle, number: int, heard: list[tuple[_Description, int]]) -> _Description:

@@ -96,7 +96,8 @@ def rekey(saved: State, wanted: OptimStateKeyType, model: nn.Module, groups: lis
     by_name = wanted is OptimStateKeyType.PARAM_NAME
     if kinds <= {str if by_name else int}:
         return saved
-    names, mapping = Names(model), {}
+    names = Names(model)
+    mapping: dict[Any, Any] = {}
     for position, param in enumerate(param for group in groups for param in group):
         if names.flat_handle(param):
             raise ValueError("rekey_optim_state_dict needs the plain model and its optimizer, not flat ones.")
@@ -196,7 +197,11 @@ def _check_states(names: Names, param: torch.Tensor, states: dict[str, State], c
                     check_range(value, *needed[:2])
                 except ValueError as error:
                     raise ValueError(f"{about} cannot be loaded: {error}.") from None
-            if not cut and isinstance(value, torch.Tensor) and not _is_summary(value.shape, shape, place):
+            if (
+                not cut
+                and isinstance(value, torch.Tensor)
+                and not _is_summary(value, states[name], shape, place)
+            ):
                 raise ValueError(
                     f"{about} has shape {tuple(value.shape)}, but the parameter has {shape}. The state is "
                     "another model's."
@@ -211,12 +216,18 @@ def _check_states(names: Names, param: torch.Tensor, states: dict[str, State], c
                     )
 
 
-def _is_summary(found: torch.Size, shape: tuple[int, ...], place: Place | None) -> bool:
-    """Whether state of another shape than its parameter's is a number, or a factor as Adafactor keeps."""
-    if place and not place.handle.use_orig_params:
-        return found.numel() == 1
-    factor = len(found) == len(shape) > 1 and all(a in (1, b) for a, b in zip(found, shape, strict=True))
-    return not found or factor
+def _is_summary(value: torch.Tensor, state: State, shape: tuple[int, ...], place: Place | None) -> bool:
+    """Whether a value of another shape than its parameter's can belong to it all the same."""
+    shapes = {each.shape for each in state.values() if isinstance(each, torch.Tensor) and each.dim()}
+    if not value.dim() or (value.numel() == 1 and shape in shapes):
+        return True
+    # Only an optimizer that sees whole tensors keeps factors, as Adafactor and Shampoo do.
+    sees_whole = (
+        place is None
+        or place.owner is not None
+        or (place.handle.use_orig_params and place.handle.transport.group.size == 1)
+    )
+    return sees_whole and len(shapes) > 1 and (shape in shapes or set(value.shape) <= {1, *shape})
 
 
 def _state_for(names: Names, param: torch.Tensor, states: dict[str, State], counters: set[Any]) -> State:

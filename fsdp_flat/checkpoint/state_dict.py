@@ -150,7 +150,7 @@ def _checked(options: "StateDictOptions | None") -> "StateDictOptions":
 
 
 def _listed(optimizers: Optimizers) -> list[Optimizer]:
-    return [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)  # type: ignore[list-item, arg-type]
+    return [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)  # type: ignore[list-item]
 
 
 def _form(names: Names, options: "StateDictOptions") -> Form:
@@ -163,8 +163,8 @@ def _form(names: Names, options: "StateDictOptions") -> Form:
 def _initialized(names: Names, optimizer: Optimizer) -> Iterator[None]:
     """Give a new optimizer its state for the context, by a step that changes nothing."""
     has_state = int(bool(optimizer.state))
-    for group in groups_of(names.units):
-        has_state = group.channel.agree("asked for its optimizer's state", bits=has_state).bits
+    for ranks in groups_of(names.units):
+        has_state = ranks.channel.agree("asked for its optimizer's state", bits=has_state).bits
     if has_state:
         yield
         return

@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..comm import Group
 from ..flat_param import FlatParamHandle
-from ..summon import whole_tensors
 from . import _torch
 from .piece_tensor import PieceTensor
 from .ranks import pack
@@ -50,17 +49,23 @@ def export(
     device = form.device(handle)
     if handle.transport.group.size == 1:
         if form.kind is Kind.WHOLE:
-            return [None if p is None or device is None else p.to(device, copy=True) for p in pieces]
+            return [copy_to(device, piece) for piece in pieces]
         return [p.cpu() if p is not None and form.to_cpu else p for p in pieces]
     if form.kind is Kind.PIECES:
         return [
             None if piece is None else as_value(handle, index, piece.cpu() if form.to_cpu else piece)
             for index, piece in enumerate(pieces)
         ]
-    if form.kind is Kind.WHOLE:
-        return whole_tensors(handle, pieces, dtype, action, device)
     with handle.transport.assemble(pieces, handle.cut, dtype, action) as wholes:
+        if form.kind is Kind.WHOLE:
+            return [copy_to(device, whole) for whole in wholes]
+
         return _as_dtensors(handle, wholes, form.to_cpu)
+
+
+def copy_to(device: torch.device | None, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A copy in memory of its own, unless either is None."""
+    return None if tensor is None or device is None else tensor.to(device, copy=True)
 
 
 def as_value(handle: FlatParamHandle, index: int, piece: torch.Tensor) -> torch.Tensor:
@@ -111,8 +116,8 @@ def check_range(value: torch.Tensor, start: int, stop: int) -> None:
 def take_range(value: torch.Tensor, start: int, stop: int, shape: Sequence[int]) -> torch.Tensor:
     """Flat elements of a value, as a view if possible. For a `DTensor`, all ranks must call it."""
     if isinstance(value, PieceTensor):
-        value, start, stop = value.local, start - value.start, stop - value.start
-    elif _torch.is_foreign(value):
+        return take_range(value.local, start - value.start, stop - value.start, shape)
+    if _torch.is_foreign(value):
         return take_range(_torch.gather_foreign(value), start, stop, shape).clone()
     if value.requires_grad:
         value = value.detach()

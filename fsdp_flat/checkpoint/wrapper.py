@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -39,7 +38,7 @@ class CheckpointMethods(UnitModule):
 
     # The model
 
-    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """The state dict, in the form that `state_dict_type` has set. All ranks must call it."""
         if destination is None:
             destination = collections.OrderedDict()
@@ -279,7 +278,7 @@ def _to_load(
     optim_input: OptimInput,
     scatter: bool = False,
     group: dist.ProcessGroup | None = None,
-    keys: Mapping[torch.Tensor, str] | None = None,
+    keys: Mapping[Any, str] | None = None,
 ) -> dict[str, Any]:
     names, groups = _names(model, optim, group), optimizer.param_groups(model, optim_input, optim)
     if scatter:
