@@ -195,10 +195,7 @@ def _has_hooks(handle: FlatParamHandle) -> bool:
     if handle.use_orig_params:
         return any(map(_HOOKS_OF, handle.params))
     if handle.params[0]._backward_hooks:
-        raise RuntimeError(
-            f"The flat parameter of {handle.label} has a hook, but no gradient flows through it. Register "
-            "the hook on the model's own parameters, or wrap with use_orig_params=True."
-        )
+        return True
     with _torch.without_torch_function():
         return any(map(_HOOKS_OF, handle.originals))
 

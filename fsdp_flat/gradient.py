@@ -170,7 +170,22 @@ class Gradient:
     def _take_fresh(self) -> tuple[list[torch.Tensor | None], int]:
         grads, self._fresh = self._fresh or [None] * len(self._cut.own.pieces), None
         used = sum([1 << index for index, grad in enumerate(grads) if grad is not None])
-        return grads, used if self._options.use_orig_params else min(used, 1)
+        if self._options.use_orig_params:
+            return grads, used
+        if used and self._params[0]._backward_hooks:
+            grads = self._through_hooks(grads)
+        return grads, min(used, 1)
+
+    def _through_hooks(self, grads: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """Give the flat parameter's hooks this rank's whole gradient, as one flat tensor."""
+        span, dtype = self._cut.whole, self._reduce_dtype()
+        buffer = Buffer.allocate(span.numel * dtype.itemsize, self._pool.device)
+        buffer.fill(span, dtype, grads)
+        flat = buffer.flat(dtype, span.numel)
+        for hook in (self._params[0]._backward_hooks or {}).values():
+            changed = hook(flat)
+            flat = flat if changed is None else changed
+        return list(span.views(flat))
 
     def _for_params(self, span: Span, flat: torch.Tensor) -> list[torch.Tensor]:
         return span.views(flat) if self._options.use_orig_params else [flat]
