@@ -122,3 +122,10 @@ def test_labels_exist_only_while_profiling():
     with torch.profiler.profile() as recorded, _torch.profiler_label("gather", "a unit"):
         pass
     assert "fsdp_flat.gather a unit" in [event.name for event in recorded.events()]
+
+
+def test_nodes_are_numbered_in_the_order_of_their_making():
+    leaf = torch.ones(1, requires_grad=True)
+    coming = _torch.next_node_number()
+    first, second = leaf * 2, leaf * 3
+    assert [_torch.node_number(each.grad_fn) for each in (first, second)] == [coming, coming + 1]
