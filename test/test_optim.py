@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from common import (
     TRANSPORTS,
     MixedNet,
@@ -20,10 +21,12 @@ from common import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.checkpoint import state_dict as torchs_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
+import fsdp_flat
 from fsdp_flat import FullyShardedDataParallel as FSDP
-from fsdp_flat import OutOfStepError, ShardedError, ShardingStrategy
+from fsdp_flat import OutOfStepError, ShardedError, ShardingStrategy, load_checkpoint, save_checkpoint
 from fsdp_flat.layout import Layout
 from fsdp_flat.optim import Adafactor, Muon, WholeOptimizer
 from fsdp_flat.optim.owners import parts_of
@@ -176,6 +179,49 @@ def test_each_rank_resumes_from_its_own_state_dict():
             ours.load_state_dict(wrong)
     ours.load_state_dict(saved[dist.get_rank()])
     train(plain, model, theirs, ours, steps=range(3, 5))
+
+
+def through_full_dicts(folder, old, old_optimizer, new, new_optimizer):
+    new.load_state_dict(old.state_dict())
+    saved = FSDP.full_optim_state_dict(old, old_optimizer)
+    new_optimizer.load_state_dict(FSDP.scatter_full_optim_state_dict(saved, new, optim=new_optimizer))
+
+
+def through_a_folder(folder, old, old_optimizer, new, new_optimizer):
+    save_checkpoint(folder, old, old_optimizer)
+    load_checkpoint(folder, new, new_optimizer)
+
+
+def through_dcp(api, folder, old, old_optimizer, new, new_optimizer):
+    dcp.save(dict(zip("mo", api.get_state_dict(old, old_optimizer), strict=True)), checkpoint_id=folder)
+    weights, state = api.get_state_dict(new, new_optimizer)
+    dcp.load({"m": weights, "o": state}, checkpoint_id=folder)
+    api.set_state_dict(new, new_optimizer, model_state_dict=weights, optim_state_dict=state)
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [
+        through_full_dicts,
+        through_a_folder,
+        functools.partial(through_dcp, fsdp_flat),
+        functools.partial(through_dcp, torchs_state_dict),
+    ],
+)
+@distributed(3)
+def test_a_run_resumes_with_other_owners(carry, tmp_path):
+    for kind, select in (torch.optim.Muon, matrices), (torch.optim.Adafactor, torch.nn.Module.parameters):
+        plain, old = pair(TiedNet, use_orig_params=True)
+        theirs, old_optimizer = kind(select(plain), lr=0.02), WholeOptimizer(kind, select(old), lr=0.02)
+        train(plain, old, theirs, old_optimizer, steps=range(2))
+        new = FSDP(TiedNet(), use_orig_params=True)
+        new_optimizer = WholeOptimizer(kind, select(new))
+        carry(tmp_path / kind.__name__, old, old_optimizer, new, new_optimizer)
+        train(plain, new, theirs, new_optimizer, steps=range(2, 4))
+        state = FSDP.optim_state_dict(new, new_optimizer)["state"]
+        torch.testing.assert_close(
+            state, {n: theirs.state[p] for n, p in plain.named_parameters() if p in theirs.state}
+        )
 
 
 class Coupled(torch.optim.SGD):

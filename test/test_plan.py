@@ -146,10 +146,10 @@ each rank                FULL_SHARD  SHARD_GRAD_OP   NO_SHARD  HYBRID_SHARD  _HY
 parameters                 38.7 MiB       38.7 MiB    1.8 GiB     232.1 MiB            232.1 MiB
 gradients                  36.0 MiB       36.0 MiB    1.7 GiB     216.1 MiB            216.1 MiB
 optimizer state            72.0 MiB       72.0 MiB    3.4 GiB     432.1 MiB            432.1 MiB
-buffers                   612.9 MiB      932.9 MiB  928.2 MiB     636.2 MiB            956.3 MiB
+buffers                   612.9 MiB      932.9 MiB  928.2 MiB     656.2 MiB            976.3 MiB
 of these, on the host     146.7 MiB      146.7 MiB    6.9 GiB     880.2 MiB            880.2 MiB
-held between steps        612.9 MiB      932.9 MiB  928.2 MiB     636.2 MiB            956.3 MiB
-peak, activations aside   901.0 MiB        1.2 GiB    1.2 GiB     924.3 MiB              1.2 GiB
+held between steps        612.9 MiB      932.9 MiB  928.2 MiB     656.2 MiB            976.3 MiB
+peak, activations aside   901.0 MiB        1.2 GiB    1.2 GiB     944.3 MiB              1.2 GiB
 sent in a step              2.4 GiB        1.7 GiB    1.7 GiB       2.4 GiB              1.7 GiB
 transport                collective     collective      local    collective           collective""",
     )
@@ -222,9 +222,9 @@ each rank                FULL_SHARD  SHARD_GRAD_OP   NO_SHARD  HYBRID_SHARD  _HY
 parameters                262.8 MiB      262.8 MiB  262.8 GiB      32.9 GiB             32.9 GiB
 gradients                 262.8 MiB      262.8 MiB  262.8 GiB      32.9 GiB             32.9 GiB
 optimizer state           525.7 MiB      525.7 MiB  525.7 GiB      65.7 GiB             65.7 GiB
-buffers                     8.7 GiB      131.4 GiB  131.4 GiB       9.4 GiB            132.1 GiB
-held between steps          9.7 GiB      132.4 GiB    1.2 TiB     140.8 GiB            263.5 GiB
-peak, activations aside    15.2 GiB      138.0 GiB    1.2 TiB     146.3 GiB            269.0 GiB
+buffers                     8.7 GiB      131.4 GiB  131.4 GiB       9.6 GiB            132.3 GiB
+held between steps          9.7 GiB      132.4 GiB    1.2 TiB     141.0 GiB            263.7 GiB
+peak, activations aside    15.2 GiB      138.0 GiB    1.2 TiB     146.5 GiB            269.2 GiB
 sent in a step            390.0 GiB      262.6 GiB  262.6 GiB     374.1 GiB            262.6 GiB
 transport                collective     collective      local    collective           collective
 """,

@@ -10,6 +10,8 @@ from torch import nn
 
 from ..api import BackwardPrefetch, ShardingStrategy
 from ..comm import _P2P_MOST_RANKS
+from ..comm.p2p import _MOST_AHEAD
+from ..comm.transport import BATCH_BYTES
 from ..options import _HYBRID, _RESHARDING
 from ..pool import Buffer, Pool
 from .units import Flat, Node, Settings
@@ -107,6 +109,10 @@ class _Handle:
             grad=numel * flat.itemsize(low if precision.keep_low_precision_grads else None),
         )
 
+    @property
+    def lookahead(self) -> int:
+        return max(1, min(_MOST_AHEAD, BATCH_BYTES // self.stored)) if self.transport == "p2p" else 1
+
 
 def estimate(
     model: nn.Module, units: list[Node], strategy: ShardingStrategy, cluster: Cluster, state_copies: float
@@ -145,16 +151,17 @@ class _DryRun:
         self._pool.device = torch.device("meta")
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._slots: collections.Counter[tuple[int, int]] = collections.Counter()  # by group and turn
-        self._turns: collections.Counter[int] = collections.Counter()
-        self._reducing: list[Buffer] = []
+        self._turn = 0
+        self._reductions: list[list[list[Buffer]]] = []  # for each, the buffers that its stages give back
+        self._batched = 0  # bytes that the reductions under way send
+        self._kept = 0  # bytes of whole gradients that they still read
         self.traffic = self.whole_gradients = 0
 
     def held(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers) + sum(self._slots.values())
 
     def step(self, prefetch_forward: bool) -> None:
-        self.traffic = 0
-        self._turns.clear()
+        self.traffic = self._turn = 0
         tape = list(self._calls(self._root))
         first_call: dict[_Handle, int] = {}  # which reduces, for all that use the handle
         for at, (unit, begins) in enumerate(tape):
@@ -162,7 +169,7 @@ class _DryRun:
                 first_call.update({each: at for each in self._of(unit) if each not in first_call})
                 self._enter(unit)
                 if prefetch_forward:
-                    self._prefetch(unit, tape[at + 1 :], True, 1 + unit.settings.further_ahead)
+                    self._prefetch(unit, tape[at + 1 :], True, unit.settings.further_ahead)
             else:
                 self._leave(unit, reshard=unit is not self._root and self._reshards(unit.settings))
         awake = 0
@@ -170,7 +177,7 @@ class _DryRun:
             unit, begins = tape[at]
             whole = sum(handle.computed * handle.ranks for handle in self._of(unit) if handle.trains)
             awake += -whole if begins else whole
-            self.whole_gradients = max(self.whole_gradients, awake)
+            self.whole_gradients = max(self.whole_gradients, awake + self._kept)
             if begins:
                 self._leave(unit, reshard=True)
                 for handle in self._of(unit):
@@ -180,8 +187,9 @@ class _DryRun:
                 self._enter(unit)
             moment = BackwardPrefetch.BACKWARD_POST if begins else BackwardPrefetch.BACKWARD_PRE
             if unit.settings.backward_prefetch is moment:
-                self._prefetch(unit, tape[:at][::-1], False, 1)
-        self._give(self._reducing)
+                self._prefetch(unit, tape[:at][::-1], False, 0)
+        while self._reductions:
+            self._advance()
 
     def _calls(self, unit: Node) -> Iterator[tuple[Node, bool]]:
         """Each call twice: where it begins (True) and where it ends."""
@@ -208,9 +216,10 @@ class _DryRun:
                 self._give(handle.gathered)
                 handle.gathered = None
 
-    def _prefetch(self, unit: Node, events: list[tuple[Node, bool]], begins: bool, count: int) -> None:
+    def _prefetch(self, unit: Node, events: list[tuple[Node, bool]], begins: bool, more: int) -> None:
+        count = min((handle.lookahead + more for handle in self._of(unit)), default=0)
         coming = (each for each, flag in events if flag is begins and each.flats)
-        for _, each in zip(range(count if unit.flats else 0), coming, strict=False):
+        for _, each in zip(range(count), coming, strict=False):
             for handle in self._of(each):
                 self._gather(handle)
 
@@ -223,19 +232,33 @@ class _DryRun:
             self.traffic += 0 if in_place else handle.computed * (handle.ranks - 1)
 
     def _reduce(self, handle: _Handle) -> None:
-        self._give(self._reducing)  # a reduction lasts until the next one begins
         shard, others = handle.reduced, handle.reduced * (handle.ranks - 1)
-        sizes = [shard] if handle.offloaded or handle.reduced != handle.grad else []
-        if handle.transport == "p2p":
-            sizes += [2 * others]
-        elif handle.transport == "collective":
-            sizes += [shard + others] * (1 + self._on_cpu)  # gloo receives every rank's part before it adds
-        elif handle.transport == "shm":
-            slot = handle.ranks, self._turns[handle.ranks] % 2
-            self._turns[handle.ranks] += 1
-            self._slots[slot] = max(self._slots[slot], others)
-        self._reducing += map(self._take, sizes)
+        slot = handle.ranks, self._turn
+        # A reduction lasts until the next one begins, unless small ones make a batch.
+        fits = handle.transport == "p2p" or (
+            handle.transport == "shm" and self._batched + others <= max(self._slots[slot], 2 * BATCH_BYTES)
+        )
+        if not (fits and 0 < self._batched < BATCH_BYTES):
+            self._advance()
+        self._batched += others
+        mean = [self._take(shard)] if handle.offloaded or handle.reduced != handle.grad else []
+        if handle.transport == "collective":  # gloo receives every rank's part before it adds them
+            boxes = [self._take(shard + others) for _ in range(1 + self._on_cpu)]
+        else:
+            boxes = [self._take(2 * others)] if handle.transport == "p2p" else []
+            self._kept += handle.computed * handle.ranks if others else 0
+        if handle.transport == "shm":
+            slot = handle.ranks, self._turn
+            self._slots[slot] = max(self._slots[slot], self._batched)
+        self._reductions.append([boxes, mean] if handle.replicas > 1 else [boxes + mean])
         self.traffic += others + 2 * shard * (handle.replicas - 1) // handle.replicas
+
+    def _advance(self) -> None:
+        for stages in self._reductions:
+            self._give(stages.pop(0))
+        self._reductions = [stages for stages in self._reductions if stages]
+        self._turn ^= bool(self._batched)
+        self._batched = self._kept = 0
 
     def _take(self, nbytes: int) -> Buffer:
         buffer = self._pool.take(nbytes)
@@ -244,4 +267,4 @@ class _DryRun:
 
     def _give(self, buffers: list[Buffer]) -> None:
         while buffers:
-            self._pool.give(buffers.pop(), None)
+            self._pool.give(buffers.pop(0), None)
