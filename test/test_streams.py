@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from common import Net, assert_same_params, seeded, shard
+from common import Net, assert_same_params, batch, seeded, shard
 from simulated_streams import COMPUTE, HOST, Allocation, Simulation, Wait, first_race, replay
 from stream_scripts import (
     OPTIONS,
@@ -218,6 +218,18 @@ def test_communication_may_overlap_compute(offload):
     assert alone_in_last_step("gather", "_allgather_base_") == 1
     assert alone_in_last_step("reduce", "_reduce_scatter_base_") == 1
     assert alone_in_last_step("replicate", "allreduce_") == 1
+
+
+def test_under_nccl_ranks_are_checked_when_backward_ends():
+    def body():
+        with Simulation("nccl", False).installed():
+            model = shard(seeded(), transport="collective")
+            value = model.blocks[dist.get_rank()](batch()).sum()  # the host does not wait here
+            with pytest.raises(fsdp_flat.OutOfStepError, match=r"blocks\.0.*blocks\.1"):
+                value.backward()
+            assert all(param.grad is None for param in model.parameters())
+
+    run(body)
 
 
 def test_side_channel_messages_do_not_grow_with_units():
