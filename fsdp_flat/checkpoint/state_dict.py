@@ -169,7 +169,7 @@ def _initialized(names: Names, optimizer: Optimizer) -> Iterator[None]:
         yield
         return
     grads = {param: param.grad for group in optimizer.param_groups for param in group["params"]}
-    rates = [{k: group[k] for k in ("lr", "weight_decay") if k in group} for group in optimizer.param_groups]
+    rates = [{k: v for k, v in g.items() if k in ("lr", "weight_decay")} for g in optimizer.param_groups]
     try:
         try:
             for param in grads:
