@@ -109,10 +109,28 @@ def _holding(grad: torch.Tensor) -> torch.Tensor:
     return param
 
 
-def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     RUNTIME.settle()
     methods.stop_watching()
     params = [param for group in optimizer.param_groups for param in group["params"]]
+    if _FITTING.get(optimizer) != len(params):
+        check_fit(optimizer, params)
+        _FITTING[optimizer] = len(params)
+    closure = args[1] if len(args) == 2 else kwargs.get("closure")
+    if not (callable(closure) and any(map(handle_of, params))):
+        _check_gradients(params)
+        return None
+
+    def checked() -> Any:
+        """The closure may run the backward that averages what `no_sync` has held back."""
+        loss = closure()
+        _check_gradients(params)
+        return loss
+
+    return ((args[0], checked), kwargs) if len(args) == 2 else (args, {**kwargs, "closure": checked})
+
+
+def _check_gradients(params: list[torch.Tensor]) -> None:
     for param in params:
         if handle := handle_of(param):
             clip.check_reduced(handle, param, "optimizer.step()")
@@ -121,9 +139,6 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
                     f"optimizer.step() cannot run during the forward or backward of {handle.label}. Call it "
                     "from the training loop, after backward() has returned."
                 )
-    if _FITTING.get(optimizer) != len(params):
-        check_fit(optimizer, params)
-        _FITTING[optimizer] = len(params)
 
 
 def check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> None:

@@ -17,24 +17,18 @@ from .precision import Conversion
 from .runtime import RUNTIME, Frame
 from .unit import Unit
 
-# From torch.func's refusals, which speak of hooks and functions that the user never wrote.
-_TORCH_FUNC_REFUSAL = re.compile("support saved tensor hooks|functorch transforms|captured Tensor")
-
 
 def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `function` with the unit's weights gathered, and its inputs cast and moved."""
+    if torch._C._are_functorch_transforms_active():  # it would wrap the lasting views of pooled buffers
+        raise RuntimeError(
+            f"A torch.func transform cannot pass through {unit.label}. Use torch.autograd.grad or "
+            "torch.autograd.forward_ad, or move the transform inside the unit's forward."
+        )
     conversion = _input_conversion(unit)
     if conversion is not None:
         args, kwargs = conversion((args, kwargs))
-    try:
-        frame = RUNTIME.enter(unit, (args, kwargs))
-    except RuntimeError as error:
-        if _TORCH_FUNC_REFUSAL.search(str(error)):
-            raise RuntimeError(
-                f"A torch.func transform cannot pass through {unit.label}. Use torch.autograd.grad or "
-                "torch.autograd.forward_ad, or move the transform inside the unit's forward."
-            ) from error
-        raise
+    frame = RUNTIME.enter(unit, (args, kwargs))
     try:
         output = function(*args, **kwargs)
     except BaseException:

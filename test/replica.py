@@ -65,8 +65,12 @@ def named(**settings):
 
 
 def for_each_setting(check, make=Net, modes=BOTH, transports=TRANSPORTS, **options):
-    """Call `check(plain, model)` on a new pair for each transport and `use_orig_params`."""
-    for transport, orig in itertools.product(transports, modes):
+    """Call `check(plain, model)` on a new pair for each transport, with the `modes` of `use_orig_params`.
+
+    Transports know nothing of those, so only the first gets all of them, and the others take turns.
+    """
+    first, *others = transports
+    for transport, orig in *itertools.product([first], modes), *zip(others, itertools.cycle(modes)):
         with named(transport=transport, use_orig_params=orig):
             check(*pair(make, transport=transport, use_orig_params=orig, **options))
 

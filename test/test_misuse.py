@@ -17,6 +17,7 @@ from replica import (
     average,
     backward,
     for_each_setting,
+    no_sync,
     refused,
     same_script,
     sgd,
@@ -136,6 +137,21 @@ def test_unreduced_gradients(act):
             backward(model, 0)
         act(model)
 
+    assert_refused(misuse, RuntimeError, "no_sync has held back")
+
+
+@distributed
+def test_closure_may_run_the_backward_that_averages():
+    def script(model):
+        with no_sync(model):
+            backward(model, 0)
+        sgd(model).step(lambda: (backward(model, 1), average(model)))
+
+    def misuse(model):
+        with model.no_sync():
+            sgd(model).step(closure=lambda: backward(model, 0))
+
+    same_script(script, transports=["shm"])
     assert_refused(misuse, RuntimeError, "no_sync has held back")
 
 
@@ -503,7 +519,7 @@ def test_forward_that_writes_to_its_parameters(write):
             )
             with refused(model, RuntimeError, "its own parameter.*between steps"), hook, mode():
                 model(batch())
-            trains_on(plain, model)
+        trains_on(plain, model)
 
     for_each_setting(check)
     for_each_setting(check, transports=["auto"], sharding_strategy=ShardingStrategy.NO_SHARD)

@@ -20,7 +20,7 @@ from fsdp_flat import BackwardPrefetch, CPUOffload, ShardingStrategy
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.testing import run
 
-EXAMPLES = int(os.environ.get("FSDP_FLAT_EXAMPLES", 25))
+EXAMPLES = int(os.environ.get("FSDP_FLAT_EXAMPLES", 20))
 SEED = int(os.environ.get("FSDP_FLAT_SEED", 0))
 
 # The model

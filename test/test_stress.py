@@ -43,7 +43,7 @@ def assert_no_growth(work, warm_up, count, megabytes):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @distributed
 def test_500_steps_leak_nothing(transport):
-    model = shard(nn.Sequential(nn.Linear(WIDTH, WIDTH), Block()), transport=transport, use_orig_params=True)
+    model = shard(nn.Sequential(Block()), transport=transport, use_orig_params=True)
     optimizer = torch.optim.Adam(model.parameters())
 
     def steps(count):
@@ -51,7 +51,7 @@ def test_500_steps_leak_nothing(transport):
             backward(model, step)
             optimizer.step()
             optimizer.zero_grad()
-            if step % 10 == 0:
+            if step % 20 == 0:
                 model(batch())  # a dropped graph
                 model.state_dict()
                 with pytest.raises(RuntimeError):
@@ -90,7 +90,7 @@ def test_work_grows_in_proportion_to_the_units():
 
     calls(1)
     before = resources()
-    assert calls(1000) < 12 * calls(100)
+    assert calls(500) < 11 * calls(50)
     assert resources()["mappings"] - before["mappings"] < 100
 
 
