@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fsdp_flat.testing import run
+
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = ["--steps=40", "--layers=2", "--width=32", "--context=16", "--batch-size=8", "--lr=0.01", "--cpu"]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -54,12 +56,23 @@ def test_train_gpt_starts_its_own_ranks_and_resumes(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "out" / "gpt.pt")["model"], straight, rtol=0, atol=0)
 
 
+def plain_prediction():
+    net = torch.nn.Sequential(torch.nn.Linear(8, 33), torch.nn.Tanh(), torch.nn.Linear(33, 1))
+    optimizer = torch.optim.AdamW(net.parameters(), lr=0.01)
+    for step in range(40):
+        x = torch.randn(12, 8, generator=torch.Generator().manual_seed(step))
+        optimizer.zero_grad()
+        F.mse_loss(net(x), x.sum(1, keepdim=True)).backward()
+        optimizer.step()
+    return net(torch.full([8], 0.25)).item()
+
+
 def test_resume_elsewhere(tmp_path):
     result = example("resume_elsewhere.py", tmp_path)
     assert result.returncode == 0, result.stderr
     straight, resumed = map(float, re.findall(r"predict (\S+)\.", result.stdout))
     assert resumed == pytest.approx(straight, abs=1e-4)
-    assert straight == pytest.approx(2, abs=0.5)
+    assert straight == pytest.approx(run(plain_prediction, world_size=1)[0], abs=1e-4)
 
 
 def test_train_gpt_under_torchrun_learns_a_file_that_is_not_text(tmp_path):
