@@ -19,7 +19,7 @@ def main(name="distilbert/distilgpt2", out="out/finetuned"):
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model = shard_pretrained(module, name, use_orig_params=True)  # each rank reads its own bytes
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
 
     params = list(model.parameters())
     groups = [

@@ -54,7 +54,7 @@ def test_lora_trains_generates_and_saves(make, theirs, use_orig_params, tmp_path
 def test_fp32_adapters_on_a_bf16_base(checkpointing):
     plain, model = lora(llama().bfloat16()), FSDP(lora(llama().bfloat16()), auto_wrap_policy="auto")
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {
         (torch.float32, True),
         (torch.bfloat16, False),

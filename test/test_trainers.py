@@ -91,8 +91,11 @@ def test_accelerate_saves_a_pretrained_folder_in_the_usual_way(tmp_path):
     accelerator.unwrap_model(model).save_pretrained(
         tmp_path, is_main_process=accelerator.is_main_process, state_dict=accelerator.get_state_dict(model)
     )
+    llama().config.save_pretrained(tmp_path / f"model{dist.get_rank()}")
+    accelerator.save_model(model, tmp_path / "model0")
     accelerator.wait_for_everyone()
-    assert_equal(type(llama()).from_pretrained(tmp_path).state_dict(), llama().state_dict())
+    for folder in tmp_path, tmp_path / "model0":
+        assert_equal(type(llama()).from_pretrained(folder).state_dict(), llama().state_dict())
 
 
 @distributed(world_size=2, env=LAUNCHED)
@@ -164,6 +167,13 @@ def test_trainer_matches_ddp_and_resumes_exactly(make, tmp_path):
     assert_equal(on_ranks(trainer_script, ShardedTrainer, make, tmp_path / "resumed", checkpoint), whole)
 
 
+def test_trainer_runs_adafactor_on_whole_matrices(tmp_path):
+    script = functools.partial(on_ranks, trainer_script, optim="adafactor")
+    whole = script(ShardedTrainer, llama, tmp_path)
+    assert_equal(script(ShardedTrainer, llama, tmp_path / "resumed", tmp_path / "checkpoint-2"), whole)
+    torch.testing.assert_close(whole, script(Trainer, llama, tmp_path / "ddp"))
+
+
 def test_trainer_exchanges_checkpoints_with_ddp(tmp_path):
     for saver, loader in (Trainer, ShardedTrainer), (ShardedTrainer, Trainer):
         folder = tmp_path / saver.__name__
@@ -212,6 +222,14 @@ class Automatic(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
+class Prewrapped(Automatic):
+    """As with `shard_pretrained`."""
+
+    def configure_model(self):
+        if isinstance(self.trainer.strategy, ShardedStrategy) and not isinstance(self.net, FSDP):
+            self.net = FSDP(self.net, auto_wrap_policy="auto", use_orig_params=True)
+
+
 class Manual(Automatic):
     def __init__(self):
         super().__init__()
@@ -232,7 +250,7 @@ def lightning_trainer(kind, **options):
 
 
 def lightning_script(kind, make, path, resume=None, epochs=2, **options):
-    if make is Automatic:
+    if make is not Manual:
         options |= {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
     module, trainer = make(), lightning_trainer(kind, max_epochs=epochs, **options)
     batches, held_out = DataLoader(dataset(16), 2), DataLoader(dataset(4), 2)
@@ -255,6 +273,14 @@ def test_lightning_matches_ddp_and_resumes_exactly(make, tmp_path):
     on_ranks(lightning_script, ShardedStrategy, make, cut, epochs=1)
     assert_equal(on_ranks(lightning_script, ShardedStrategy, make, tmp_path / "resumed", cut), whole)
     torch.testing.assert_close(on_ranks(lightning_script, DDPStrategy, make, tmp_path / "ddp", cut), whole)
+
+
+def test_lightning_takes_a_module_that_holds_a_wrapper(tmp_path):
+    ours, ddp = (
+        on_ranks(lightning_script, kind, Prewrapped, tmp_path / "last", epochs=1)
+        for kind in (ShardedStrategy, DDPStrategy)
+    )
+    torch.testing.assert_close(ours, ddp)
 
 
 def test_lightning_autocasts(tmp_path):

@@ -30,7 +30,7 @@ def decay_matrices(model):
 @distributed(world_size=3)
 def test_fine_tuning_with_ties_checkpointing_and_decay_by_ndim(make, reentrant):
     plain, model = make(), FSDP(make(), auto_wrap_policy="auto", use_orig_params=True)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     optimizers = decay_matrices(plain), decay_matrices(model)
     for step in range(3):
         backward_both(plain, model, step, lm_loss)

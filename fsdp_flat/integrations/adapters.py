@@ -53,7 +53,9 @@ def load_adapters(model: nn.Module, folder: Path) -> None:
                     f"{folder} holds none of the adapters {list(peft_model.peft_config)}."
                 )
             for adapter, home in homes.items():
-                result = set_peft_model_state_dict(peft_model, load_peft_weights(str(home), "cpu"), adapter)
+                result: Any = set_peft_model_state_dict(
+                    peft_model, load_peft_weights(str(home), "cpu"), adapter
+                )
                 missing = [key for key in result.missing_keys if adapter in key.split(".")]
                 wrong = (
                     []

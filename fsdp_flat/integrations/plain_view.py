@@ -27,11 +27,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
 @contextlib.contextmanager
 def overriding(target: object, name: str, value: Any) -> Iterator[None]:
     """Hide a method of one object behind `value`."""
+    before = {key: each for key, each in vars(target).items() if key == name}
     vars(target)[name] = value
     try:
         yield
     finally:
         del vars(target)[name]
+        vars(target).update(before)
 
 
 class PlainView(contextlib.ExitStack):

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, Trainer
 
 from ..clip import clip_grad_norm, total_norm
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
+from ..optim import WholeOptimizer
 from .model_methods import saves_adapters
 from .plain_view import PlainView, overriding
 from .pretrained import load_pretrained
@@ -66,6 +67,16 @@ class ShardedTrainer(Trainer):
         return self.accelerator.prepare_model(
             self.sharded_model, device_placement=False, evaluation_mode=True
         )
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        """An optimizer that needs whole matrices, as for `optim="adafactor"`, runs as a `WholeOptimizer`."""
+        module = self.sharded_model.module  # such an optimizer is built on the pieces
+        if self.optimizer is None:
+            optimizer = super().create_optimizer(module)
+            kind = type(optimizer)
+            if kind.__name__ in ("Adafactor", "Muon") and not isinstance(optimizer, WholeOptimizer):
+                self.optimizer = WholeOptimizer(kind, optimizer.param_groups, **optimizer.defaults)
+        return self.optimizer
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         """`Trainer` walks `named_children()`, where each wrapper would add a level to the names."""
