@@ -232,6 +232,13 @@ class Bindings:
             hooks.pop(key, None)
         self.shown = tensors
 
+    #: For the values of a state dict, which no subclass may turn into `DTensor`s.
+    show_values = show
+
+    def shown_version(self) -> int:
+        """Changes when a shown weight is written. They are views of one buffer, and share its version."""
+        return self.shown[0]._version  # type: ignore[index]
+
     def rest(self) -> None:
         originals, key = self.originals, self._key
         hidden = self._hidden

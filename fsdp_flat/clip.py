@@ -11,6 +11,7 @@ from . import _torch
 from .comm import Group
 from .flat_param import FlatParamHandle, handle_of
 from .runtime import RUNTIME
+from .tensor_parallel import split_groups
 
 
 def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> None:
@@ -35,30 +36,30 @@ def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor
     """
     RUNTIME.settle()
     params = list(params)
-    by_group: dict[Group | None, list[tuple[FlatParamHandle | None, torch.Tensor]]] = collections.defaultdict(
-        list
+    by_group: dict[tuple[Group, ...], list[tuple[FlatParamHandle | None, torch.Tensor]]] = (
+        collections.defaultdict(list)
     )
     for param in params:
         handle = handle_of(param)
         if handle is not None:
             check_reduced(handle, param, "clip_grad_norm_")
-        by_group[handle.transport.group if handle else None].append((handle, param))
+        by_group[(handle.transport.group, *split_groups(handle)) if handle else ()].append((handle, param))
     dtypes = [param.grad.dtype.to_real() for param in params if param.grad is not None]
     dtype = functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float32
     device = next(
         (p.grad.device for p in params if p.grad is not None), params[0].device if params else "cpu"
     )
     # torch takes the norm of each parameter's norm, so for order 0 it counts parameters.
-    norms = [_norms(group, members, norm_type).to(device) for group, members in by_group.items()]
+    norms = [_norms(groups, members, norm_type).to(device) for groups, members in by_group.items()]
     if not sum(map(len, norms)):
         return torch.zeros((), dtype=dtype, device=device)
     return torch.linalg.vector_norm(torch.cat(norms), norm_type).to(dtype)
 
 
 def _norms(
-    group: Group | None, members: list[tuple[FlatParamHandle | None, torch.Tensor]], order: float
+    groups: tuple[Group, ...], members: list[tuple[FlatParamHandle | None, torch.Tensor]], order: float
 ) -> torch.Tensor:
-    """Norms over all ranks of the group, from which the total norm follows."""
+    """Norms over all ranks of the groups, from which the total norm follows."""
     first = members[0][0]
     device = first.topology.device if first else members[0][1].device
     grads: list[torch.Tensor | None] = []
@@ -86,16 +87,13 @@ def _norms(
         norms[torch.tensor(list(some)).to(device, non_blocking=True)] = torch.stack(found).to(norms)
     if order:
         norms = torch.linalg.vector_norm(norms, order).view(1) if filled or order < 0 else norms[:1]
-    if group is None or group.size == 1:
-        return norms
-    everyone = norms.new_empty(group.size * len(norms))
-    group.run(
-        f"took the {order:g}-norm of {len(grads)} gradients (clip_grad_norm_)",
-        _torch.all_gather,
-        everyone,
-        norms,
-    )
-    return everyone if order else everyone.view(group.size, -1).sum(0)
+    action = f"took the {order:g}-norm of {len(grads)} gradients (clip_grad_norm_)"
+    for group in groups:
+        if group.size > 1:
+            everyone = norms.new_empty(group.size * len(norms))
+            group.run(action, _torch.all_gather, everyone, norms)
+            norms = everyone if order else everyone.view(group.size, -1).sum(0)
+    return norms
 
 
 def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:

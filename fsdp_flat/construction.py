@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from . import checks, materialize
+from . import checks, materialize, tensor_parallel
 from .api import MixedPrecision
 from .bindings import Bindings
 from .comm import Transport
@@ -22,7 +23,7 @@ from .precision import Buffers
 from .runtime import RUNTIME
 from .selection import select_units
 from .survey import Claim, UnitSurvey, join_names, named_modules, survey
-from .topology import Topology, build_topology, choose_device
+from .topology import Topology, build_topology, choose_device, given_groups
 from .unit import Unit, UnitModule, wrappers_in
 
 FLAT_PARAM = "_flat_param"
@@ -42,6 +43,19 @@ def build(
         ignored[0].update(wrapper._unit.ignored[0])
         ignored[1].update(wrapper._unit.ignored[1])
     selected = {} if policy is None else _select(module, policy, arguments, root_options, ignored)
+    groups = [group for each in (*selected.values(), root_options) for group in given_groups(each)]
+    with tensor_parallel.localized(module, ignored[1], dict.fromkeys(groups)) as beside:
+        return _build_units(module, selected, root_options, ignored, beside, make_wrapper)
+
+
+def _build_units(
+    module: nn.Module,
+    selected: dict[nn.Module, Options],
+    root_options: Options,
+    ignored: tuple[set[nn.Module], set[nn.Parameter]],
+    beside: list[dist.ProcessGroup],
+    make_wrapper: Callable[[Unit], UnitModule],
+) -> Unit:
     surveys = survey(module, selected, *ignored)
     options = [*selected.values(), root_options]
     devices = _choose_devices(module, surveys, options)
@@ -59,7 +73,7 @@ def build(
         for unit_survey, unit_options, topology in zip(surveys, options, topologies, strict=True):
             for parent, name in unit_survey.inner:
                 parent._modules[name] = wrappers.get(parent._modules[name], parent._modules[name])  # type: ignore[arg-type]
-            unit = _build_unit(unit_survey, unit_options, topology, ignored)
+            unit = _build_unit(unit_survey, unit_options, topology, ignored, beside)
             if unit.module is not module:
                 wrappers[unit.module] = make_wrapper(unit)
     _name_units(unit, number)
@@ -125,7 +139,11 @@ def _sizes(
 
 
 def _build_unit(
-    unit: UnitSurvey, options: Options, topology: Topology, ignored: tuple[set[nn.Module], set[nn.Parameter]]
+    unit: UnitSurvey,
+    options: Options,
+    topology: Topology,
+    ignored: tuple[set[nn.Module], set[nn.Parameter]],
+    beside: list[dist.ProcessGroup],
 ) -> Unit:
     materialize.materialize(unit.modules, ignored[1], topology.device, options.param_init_fn)
     buffers = materialize.move_buffers(unit.modules, topology.device)
@@ -133,6 +151,10 @@ def _build_unit(
         [claim.param for claim in unit.own], buffers, topology, options.sync_module_states
     )
     whole_bytes = sum(claim.param.nbytes for claim in unit.own)
+    children: list[Any] = [parent._modules[name]._unit for parent, name in unit.inner]  # type: ignore[union-attr]
+    topology = tensor_parallel.spread(
+        [claim.param for claim in unit.own], topology, beside, [child.topology for child in children]
+    )
     kept = [
         _flatten(claims, unit.module, number, options, topology)
         for number, claims in enumerate(unit.flat_params())
@@ -148,7 +170,6 @@ def _build_unit(
         bindings.rest()
         borrowed[handle] = None
     checks.WRAPPED_MODULES.add(unit.module)
-    children: list[Any] = [parent._modules[name]._unit for parent, name in unit.inner]  # type: ignore[union-attr]
     lowered = Buffers(unit.modules, options.mixed_precision.buffer_dtype)
     own: list[Any] = [bindings.owner for bindings in kept]
     return Unit(unit.module, options, topology, own, list(borrowed), children, lowered, ignored)
@@ -159,7 +180,7 @@ def _flatten(
 ) -> Bindings:
     originals, names = [claim.param for claim in claims], [claim.name for claim in claims]
     handle = FlatParamHandle(originals, names, options, topology)
-    bindings = Bindings(originals, names, handle)
+    bindings = tensor_parallel.bindings_for(originals, names, handle)
     handle.bindings = weakref.ref(bindings)
     if not options.use_orig_params:
         bindings.hide(module, f"{FLAT_PARAM}_{number}" if number else FLAT_PARAM, handle.flat_param)

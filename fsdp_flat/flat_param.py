@@ -259,7 +259,7 @@ class FlatParamHandle:
         bindings = self.bindings()
         if bindings is None or bindings.shown is None:
             return None
-        unchanged = bindings.shown[0]._version == self._shown_version and bindings.is_intact()
+        unchanged = bindings.shown_version() == self._shown_version and bindings.is_intact()
         bindings.rest()
         if unchanged:
             return None

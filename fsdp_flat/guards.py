@@ -21,6 +21,7 @@ from .capture import Capture
 from .flat_param import FlatParamHandle, handle_of, optimizer_params
 from .runtime import RUNTIME
 from .sharded_grad_scaler import ShardedGradScaler
+from .tensor_parallel import split_groups
 
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon, torch.optim.LBFGS)
 #: How many parameters each optimizer had when it was found to fit.
@@ -196,7 +197,9 @@ def _check_shard(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, para
     if isinstance(optimizer, _NEED_WHOLE_TENSORS):
         # LBFGS also steers by the loss, which differs between replicas.
         groups = (
-            handle.topology.groups if isinstance(optimizer, torch.optim.LBFGS) else [handle.transport.group]
+            handle.topology.groups
+            if isinstance(optimizer, torch.optim.LBFGS)
+            else [handle.transport.group, *split_groups(handle)]
         )
         if not handle.use_orig_params or any(group.size > 1 for group in groups):
             raise RuntimeError(

@@ -20,6 +20,7 @@ from .errors import RankError
 from .flat_param import FlatParamHandle
 from .passes import Backward, Pass
 from .tape import Call, Tape, Use
+from .tensor_parallel import BlockCapture
 from .unit import Unit
 
 
@@ -159,7 +160,8 @@ class Runtime:
             uses = [
                 Use(h, dtype, h.trainable(), h.versions()) for h, dtype in zip(handles, dtypes, strict=True)
             ]
-            frame.capture = Capture(self, running.tape, running.tape.begin(unit, uses, lowered))
+            kind = BlockCapture if unit.topology.beside else Capture
+            frame.capture = kind(self, running.tape, running.tape.begin(unit, uses, lowered))
             weights = frame.capture.weights()
             hooks = frame.capture.hooks()
             hooks.__enter__()

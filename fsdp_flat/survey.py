@@ -9,6 +9,7 @@ from torch import nn
 
 from .bindings import Slot
 from .flat_param import handle_of
+from .tensor_parallel import split_over
 from .unit import WRAPPED, UnitModule
 
 #: Levels that wrappers add to a model, which its names leave out.
@@ -50,7 +51,9 @@ class UnitSurvey:
         """
         groups = collections.defaultdict(list)
         for claim in self.own:
-            groups[claim.param.dtype, claim.param.requires_grad, tuple(claim.users)].append(claim)
+            groups[
+                claim.param.dtype, claim.param.requires_grad, tuple(claim.users), split_over(claim.param)
+            ].append(claim)
         return list(groups.values())
 
 

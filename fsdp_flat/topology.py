@@ -22,11 +22,13 @@ class Topology:
     shards: Transport
     #: Over the ranks that hold the same shard, if there are others.
     replicas: CollectiveTransport | None
+    #: The tensor-parallel groups, whose ranks see the same data.
+    beside: tuple[Group, ...] = ()
 
     @property
     def groups(self) -> list[Group]:
         """A value passed through these in turn reaches every rank that trains the unit."""
-        return [self.shards.group, *([self.replicas.group] if self.replicas else [])]
+        return [self.shards.group, *([self.replicas.group] if self.replicas else []), *self.beside]
 
 
 def given_groups(options: Options) -> list[dist.ProcessGroup]:

@@ -27,6 +27,7 @@ from torch.optim import Optimizer
 from ..comm import Group, group_for
 from ..flat_param import FlatParamHandle
 from . import _torch
+from .blocks import whole_shape
 from .names import Names
 from .optimizer import State
 from .piece_tensor import PieceTensor
@@ -178,7 +179,7 @@ class _Staging:
             handle, number, owner = place
             if key is not None and owner is not None:
                 return as_owned_value(handle, owner, saved.size, dtype, None)
-            if saved.size == handle.layout.shapes[number]:
+            if saved.size == whole_shape(handle, number):
                 piece, device = handle.cut.own.pieces[number], handle.params[0].device
                 if key is None or handle.use_orig_params:
                     slot = handle, number, key, dtype

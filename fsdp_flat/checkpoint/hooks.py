@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 from ..errors import ShardedError
 from ..flat_param import FlatParamHandle, handle_of
 from ..layout import Shape
+from ..tensor_parallel import blocks_of
 from ..unit import UnitModule
 from . import _torch
+from .blocks import in_block, placed
 from .names import owners_of
 from .optimizer import State, export_states, is_piece, states_by_param
 from .optimizer_loading import counter_keys, is_cut
@@ -57,7 +59,7 @@ def _sharded_params(optimizer: Optimizer, raw: State) -> list[tuple[Any, torch.T
     for saved, group in zip(raw.get("param_groups", ()), optimizer.param_groups, strict=False):
         for key, param in zip(saved["params"], group["params"], strict=False):
             handle = handle_of(param)
-            if handle is not None and handle.transport.group.size > 1:
+            if handle is not None and (handle.transport.group.size > 1 or blocks_of(handle)):
                 if id(param) not in numbers:
                     numbers.update({id(each): number for number, each in enumerate(handle.params)})
                 if id(param) in numbers:  # else a placeholder, which a step refuses
@@ -91,9 +93,10 @@ def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
     for key, _, handle, number in sharded:
         if key in state:
             shape, start, held = _extent(handle, number)
+            index = number if handle.use_orig_params else None
             state[key] = {
-                name: PieceTensor(value, shape, start, handle.transport.group)
-                if is_piece(held, value) and all(shape)
+                name: placed(handle, index, PieceTensor(value, shape, start, handle.transport.group))
+                if is_piece(held, value) and (all(shape) or blocks_of(handle))
                 else value
                 for name, value in state[key].items()
             }
@@ -126,6 +129,7 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
             if not isinstance(value, torch.Tensor) or (type(value) is torch.Tensor and value.shape == held):
                 continue
             try:
+                value = in_block(handle, number if handle.use_orig_params else None, value)
                 if is_cut(shape, name, value, set() if marked else counters):
                     check_range(value, start, stop)
                     piece = take_range(value, start, stop, held)

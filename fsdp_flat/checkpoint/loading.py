@@ -18,6 +18,7 @@ from ..flat_param import FlatParamHandle
 from ..summon import whole_tensors
 from ..unit import WRAPPED, UnitModule, units_in
 from . import _torch
+from .blocks import in_block, joined, whole_shape
 from .model import resting_handles, showing
 from .names import flat_key
 from .ranks import groups_of, together
@@ -38,8 +39,8 @@ class Incoming(nn.Parameter):
     @classmethod
     def for_handle(cls, handle: FlatParamHandle) -> list["Incoming"]:
         made, options = [], {"dtype": handle.params[0].dtype, "device": handle.topology.device}
-        for number, (shape, flag) in enumerate(zip(handle.layout.shapes, handle.trainable(), strict=True)):
-            made.append(_torch.shell(cls, shape, requires_grad=flag, **options))
+        for number, flag in enumerate(handle.trainable()):
+            made.append(_torch.shell(cls, whole_shape(handle, number), requires_grad=flag, **options))
             made[-1].handle, made[-1].number = handle, number
         return made
 
@@ -74,7 +75,8 @@ class Incoming(nn.Parameter):
                 else:
                     pieces[number] = handle.cut.own.views(present)[number]
                 action = f"read `{handle.names[number]}` in load_state_dict()"
-                self.source = whole_tensors(handle, pieces, self.dtype, action, self.device)[number]
+                block: Any = whole_tensors(handle, pieces, self.dtype, action, self.device)[number]
+                self.source = joined(handle, number, block)
             self._is_private = True
         assert self.source is not None
         return self.source
@@ -136,7 +138,7 @@ class _Walk:
                         f"it has shape {tuple(value.shape)}, not ({handle.layout.numel},). A local state "
                         "dict fits only the wrapping and world size that made it"
                     )
-                check_range(value, start, start + numel)
+                check_range(in_block(handle, None, value), start, start + numel)
             pieces = handle.cut.own.views(take_range(value, start, start + numel, (numel,)))
             self.flat_sources[handle] = [as_value(handle, *each) for each in enumerate(pieces)]
 
@@ -217,8 +219,9 @@ def _sources(handle: FlatParamHandle, assign: bool) -> list[Any]:
     assert bindings is not None
     sources = [each.source if isinstance(each, Incoming) else each for each in bindings.current()]
     dtype = handle.params[0].dtype
-    for source, piece, shape in zip(sources, handle.cut.own.pieces, handle.layout.shapes, strict=True):
+    for source, piece in zip(sources, handle.cut.own.pieces, strict=True):
         if source is not None:
+            shape = whole_shape(handle, piece.param)
             with _naming(handle.names[piece.param]):
                 if source.shape != shape:
                     raise ValueError(
@@ -229,6 +232,7 @@ def _sources(handle: FlatParamHandle, assign: bool) -> list[Any]:
                         f"assign=True cannot make a sharded parameter of {dtype} into {source.dtype}. Cast "
                         "the model first, or leave out assign"
                     )
+                source = sources[piece.param] = in_block(handle, piece.param, source)
                 check_range(source, piece.start, piece.stop)
     return sources
 

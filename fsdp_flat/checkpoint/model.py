@@ -14,6 +14,7 @@ import torch
 from ..comm import Transport
 from ..flat_param import FlatParamHandle
 from ..summon import check_at_rest
+from ..tensor_parallel import blocks_of
 from ..unit import Unit, handles_of
 from .names import flat_key
 from .values import Form, Kind, as_flat_value, copy_to, export, share_scalars
@@ -40,7 +41,7 @@ def showing(shown: dict[FlatParamHandle, Sequence[Any]]) -> Iterator[None]:
             bindings = handle.bindings()
             assert bindings is not None
             stack.callback(bindings.rest)
-            bindings.show(tensors)
+            bindings.show_values(tensors)
         yield
 
 
@@ -88,7 +89,7 @@ def _values(handles: list[FlatParamHandle], form: Form) -> dict[FlatParamHandle,
         by_transport.setdefault(handle.transport, []).append(handle)
     values: dict[FlatParamHandle, Any] = {}
     for transport, members in by_transport.items():
-        if form.kind is Kind.WHOLE and transport.name == "shm":
+        if form.kind is Kind.WHOLE and transport.name == "shm" and not any(map(blocks_of, members)):
             values |= _read_in_place(transport, members, form)
         for handle in members:
             if handle not in values:

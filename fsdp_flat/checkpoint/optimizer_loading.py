@@ -9,6 +9,7 @@ from torch import nn
 
 from ..api import OptimStateKeyType
 from ..flat_param import FlatParamHandle
+from .blocks import in_block
 from .names import Names, Place
 from .optimizer import State, check_resting
 from .piece_tensor import PieceTensor
@@ -30,6 +31,9 @@ def to_load(
     with together(groups_of(names.units), "prepared optimizer state for loading"):
         _check_structure(saved)
         states = {name: state for key, state in saved["state"].items() if (name := names.canonical(key))}
+        for name, found in states.items():
+            if place := names.place(name):
+                states[name] = {key: in_block(*place[:2], value) for key, value in found.items()}
         options = _match_groups(names, groups, saved["param_groups"], states)
         counters = counter_keys(states.values())
         for param in (param for group in groups for param in group):

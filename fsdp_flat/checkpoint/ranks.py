@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import io
+import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -32,9 +33,7 @@ def is_first(groups: list[Group]) -> bool:
 def spans_world(units: list[Unit]) -> bool:
     """False for a pipeline stage, say, whose checkpoint may be merged with other stages'."""
     return not units or any(
-        unit.topology.shards.group.size * (unit.topology.replicas.group.size if unit.topology.replicas else 1)
-        == dist.get_world_size()
-        for unit in units
+        math.prod(group.size for group in unit.topology.groups) == dist.get_world_size() for unit in units
     )
 
 

@@ -11,7 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..comm import Group
 from ..flat_param import FlatParamHandle
+from ..tensor_parallel import blocks_of
 from . import _torch
+from .blocks import in_block, joined, placed, whole_shape
 from .piece_tensor import PieceTensor
 from .ranks import pack
 
@@ -47,11 +49,15 @@ def export(
 ) -> list[Any]:
     """Values for tensors that are cut like the handle's parameters. All ranks must call it."""
     device = form.device(handle)
-    if handle.transport.group.size == 1:
+    split = blocks_of(handle) is not None
+    if split and form.kind is Kind.WHOLE:
+        with handle.transport.assemble(pieces, handle.cut, dtype, action) as blocks:
+            return [copy_to(device, joined(handle, index, block)) for index, block in enumerate(blocks)]
+    if handle.transport.group.size == 1 and not split:
         if form.kind is Kind.WHOLE:
             return [copy_to(device, piece) for piece in pieces]
         return [p.cpu() if p is not None and form.to_cpu else p for p in pieces]
-    if form.kind is Kind.PIECES:
+    if form.kind is Kind.PIECES or split:
         return [
             None if piece is None else as_value(handle, index, piece.cpu() if form.to_cpu else piece)
             for index, piece in enumerate(pieces)
@@ -70,10 +76,12 @@ def copy_to(device: torch.device | None, tensor: torch.Tensor | None) -> torch.T
 
 def as_value(handle: FlatParamHandle, index: int, piece: torch.Tensor) -> torch.Tensor:
     """This rank's piece of something shaped like parameter `index`, as DCP can save and load it."""
-    if not handle.layout.numels[index]:
+    if 0 in whole_shape(handle, index):
         return piece
     start = handle.cut.own.pieces[index].start
-    return PieceTensor(piece, handle.layout.shapes[index], start, handle.transport.group)
+    return placed(
+        handle, index, PieceTensor(piece, handle.layout.shapes[index], start, handle.transport.group)
+    )
 
 
 def share_scalars(group: Group, action: str, slots: list[tuple[Any, Any]]) -> None:
@@ -89,7 +97,8 @@ def share_scalars(group: Group, action: str, slots: list[tuple[Any, Any]]) -> No
 
 def as_flat_value(handle: FlatParamHandle, shard: torch.Tensor) -> torch.Tensor:
     """The same for something shaped like the handle's shard."""
-    return PieceTensor(shard, (handle.layout.numel,), handle.cut.before.numel, handle.transport.group)
+    value = PieceTensor(shard, (handle.layout.numel,), handle.cut.before.numel, handle.transport.group)
+    return placed(handle, None, value)
 
 
 def as_owned_value(
@@ -126,12 +135,12 @@ def take_range(value: torch.Tensor, start: int, stop: int, shape: Sequence[int])
 
 def take_piece(handle: FlatParamHandle, index: int, value: torch.Tensor) -> torch.Tensor:
     piece = handle.cut.own.pieces[index]
-    return take_range(value, piece.start, piece.stop, piece.shape)
+    return take_range(in_block(handle, index, value), piece.start, piece.stop, piece.shape)
 
 
 def copy_piece(handle: FlatParamHandle, index: int, whole: torch.Tensor) -> torch.Tensor:
     """What a rank keeps of a whole tensor that is about to go."""
-    if whole.shape != handle.layout.shapes[index] or not whole.dim():
+    if whole.shape != whole_shape(handle, index) or not whole.dim():
         return whole.clone()
     return as_value(handle, index, take_piece(handle, index, whole).clone())
 

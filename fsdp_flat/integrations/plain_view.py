@@ -11,6 +11,7 @@ from ..checkpoint import ranks
 from ..checkpoint.model import resting_handles, showing
 from ..flat_param import FlatParamHandle
 from ..summon import whole_tensors
+from ..tensor_parallel import blocks_of
 from ..unit import WRAPPED, units_in
 
 _WRAPPED_NAMES = (WRAPPED, "_checkpoint_wrapped_module", "_orig_mod")
@@ -46,6 +47,11 @@ class PlainView(contextlib.ExitStack):
     def __init__(self, model: nn.Module, call: str, device: str = "meta") -> None:
         super().__init__()
         self.module, self._call, units = unwrapped(model), call, units_in(model)
+        if any(blocks_of(handle) for unit in units for handle in unit.handles):
+            raise NotImplementedError(
+                f"{call} cannot handle tensor-parallel parameters. Use state_dict and load_state_dict, or "
+                "save_checkpoint and load_checkpoint."
+            )
         self.groups = ranks.groups_of(units)
         #: This rank's piece of each parameter.
         self.pieces = {handle: handle.pieces() for handle in resting_handles(units, call)}

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ..comm import Group
 from ..flat_param import FlatParamHandle, handle_of
 from ..layout import Layout
+from ..tensor_parallel import blocks_of
 
 #: A rank of a group, and a tensor that goes to it or comes from it.
 _Parcel = tuple[int, torch.Tensor]
@@ -73,6 +74,11 @@ def _locate(param: torch.Tensor) -> Seat:
             "flat ones. Wrap the model with use_orig_params=True."
         )
     index, layout = handle.index_of(param), handle.layout
+    if blocks_of(handle):
+        raise ValueError(
+            f"`{handle.names[index]}` is split among tensor-parallel ranks, so no rank can have it whole. "
+            "Give it to an elementwise optimizer such as AdamW."
+        )
     return Seat(
         param, handle, handle.names[index], layout.shapes[index], parts_of(layout, index), handle.cut.rank, 0
     )
