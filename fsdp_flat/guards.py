@@ -23,7 +23,8 @@ from .runtime import RUNTIME
 from .sharded_grad_scaler import ShardedGradScaler
 from .tensor_parallel import split_groups
 
-_NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon, torch.optim.LBFGS)
+#: By name, which covers other libraries' versions, such as the Adafactor of transformers.
+_NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "LBFGS"}
 #: How many parameters each optimizer had when it was found to fit.
 _FITTING: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.WeakKeyDictionary()
 _WRAPPERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -194,7 +195,7 @@ def _callers() -> Iterator[object]:
 def _check_shard(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, param: torch.Tensor) -> None:
     if hasattr(optimizer, "owner_of"):  # one of `fsdp_flat.optim`, which keeps whole tensors
         return
-    if isinstance(optimizer, _NEED_WHOLE_TENSORS):
+    if any(kind.__name__ in _NEED_WHOLE_TENSORS for kind in type(optimizer).__mro__):
         # LBFGS also steers by the loss, which differs between replicas.
         groups = (
             handle.topology.groups

@@ -97,6 +97,14 @@ def test_optimizers_that_need_whole_tensors(kind):
 
 
 @distributed
+def test_another_librarys_adafactor():
+    class Adafactor(torch.optim.SGD):
+        pass
+
+    assert_refused(lambda model: Adafactor(model.parameters()).step(), RuntimeError, "needs whole tensors")
+
+
+@distributed
 def test_whole_tensor_optimizer_works_without_sharding():
     def script(model):
         train(model, optimizer=torch.optim.Adafactor(model.parameters(), eps=(1e-6, 1e-3)))
