@@ -68,7 +68,7 @@ class ShardedTrainer(Trainer):
             self.sharded_model, device_placement=False, evaluation_mode=True
         )
 
-    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+    def create_optimizer(self, model: Any = None) -> Any:
         """An optimizer that needs whole matrices, as for `optim="adafactor"`, runs as a `WholeOptimizer`."""
         module = self.sharded_model.module  # such an optimizer is built on the pieces
         if self.optimizer is None:
