@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import ShardingStrategy
 from fsdp_flat.testing import distributed
+from fsdp_flat.wrap import ModuleWrapPolicy
 
 
 def net_with(forward=None, block=None):
@@ -574,6 +575,20 @@ def test_freezing_single_parameters_between_steps():
         backward(model, step)
 
     same_script(lambda m: train(m, work, 4, torch.optim.AdamW(m.parameters(), eps=1e-3)), modes=ORIG)
+
+
+@distributed
+def test_reentrant_checkpoints_of_a_unit_whose_own_weights_one_rank_uses():
+    def block(self, x):
+        return x + self.down(self.up(self.norm(x) if dist.get_rank() else x))
+
+    def forward(self, x):
+        x = self.stem(x)
+        for each in self.blocks:
+            x = checkpoint(each, x, use_reentrant=True)
+        return self.head(x)
+
+    same_training(make=net_with(forward, block), auto_wrap_policy=ModuleWrapPolicy([Block, nn.Linear]))
 
 
 # Hooks
