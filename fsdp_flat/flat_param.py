@@ -127,21 +127,24 @@ class FlatParamHandle:
         return self.cut.own.views(self.params[0].detach())
 
     def adopt(self) -> None:
-        """Bring moved parameters back, on all ranks together.
+        """Bring moved parameters back, on the ranks that `Transport.open` has told to.
 
         They go into a new shard, because the user may have kept the old `.data` to swap back in.
         """
-        self.move(self.options.cpu_offload.offload_params)
+        self._reallocate(self.options.cpu_offload.offload_params)
         self._generation += 1
         if not self.use_orig_params and (bindings := self.bindings()):
             bindings.describe_as(self.params[0])
 
     def move(self, to_host: bool) -> None:
         """Put the parameters into a new shard, on the host or the device. All ranks must call it."""
+        self._reallocate(to_host)
+        self.transport.channel.agree(f"moved {self.label}")  # a backward may read the other shards next
+
+    def _reallocate(self, to_host: bool) -> None:
         with torch.inference_mode(False):
             self._fill_new_shard(self.pieces(), to_host)
             self._point_at_shard()
-        self.transport.channel.agree(f"moved {self.label}")  # a backward may read the other shards next
 
     def _fill_new_shard(self, pieces: list[torch.Tensor], to_host: bool) -> None:
         dtype = pieces[0].dtype

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import _torch
 from .api import BackwardPrefetch
 from .comm import Transport
 from .flat_param import FlatParamHandle
@@ -96,6 +97,7 @@ class Backward(Pass):
 
     def __init__(self) -> None:
         super().__init__("a backward")
+        self._newest = Tape(set(), []).serial  # later tapes are recomputations
         self._cursors: dict[Tape, int] = {}  # how many of a tape's events are still to be replayed
         self._awake: dict[Call, list[tuple[FlatParamHandle, list[torch.Tensor]]]] = {}  # and what each bound
         self._families: dict[int, list[FlatParamHandle]] = {}
@@ -163,6 +165,9 @@ class Backward(Pass):
                 cursors[tape] = len(tape.events)
                 self.opened |= tape.opened
                 self._families[id(tape.family)] = tape.family
+                if tape.serial > self._newest:
+                    # A rank that used none of its first unit's weights gets no sign of its beginning.
+                    _torch.after_backward(lambda: self._replay(tape, 0))
         while cursors[tape] > position:
             cursors[tape] = at = cursors[tape] - 1
             call = tape.events[at]
