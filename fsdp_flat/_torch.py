@@ -32,6 +32,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward succeeds. If it fails, autograd drops the callback."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

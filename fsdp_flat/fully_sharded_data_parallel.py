@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -229,6 +230,16 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
                 if module is not None:
                     inner = prefix if name == WRAPPED else f"{prefix}.{name}".lstrip(".")
                     yield from module.named_modules(memo, inner, remove_duplicate)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """The wrapped module, under a name that `named_parameters` leaves out."""
+        # A recipe of transformers', widely copied, which chooses the parameters to decay by name.
+        if sys._getframe(1).f_code.co_name == "get_parameter_names":
+            raise ShardedError(
+                "get_parameter_names would give names that no parameter of a wrapped model has, and so none "
+                "would get weight decay. Call it before wrapping: the names stay the same."
+            )
+        return super().named_children()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if any(handle.bound for handle in self._unit.handles):

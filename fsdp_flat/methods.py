@@ -20,7 +20,7 @@ from .unit import Unit
 
 def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `function` with the unit's weights gathered, and its inputs cast and moved."""
-    if torch._C._are_functorch_transforms_active():  # it would wrap the lasting views of pooled buffers
+    if _torch.in_func_transform():  # it would wrap the lasting views of pooled buffers
         raise RuntimeError(
             f"A torch.func transform cannot pass through {unit.label}. Use torch.autograd.grad or "
             "torch.autograd.forward_ad, or move the transform inside the unit's forward."

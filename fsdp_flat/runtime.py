@@ -133,14 +133,13 @@ class Runtime:
         handles = [handle for handle in unit.handles if not handle.bound]
         if not running.opened.issuperset(handles) or (running.depth == 1 and running is self._forward):
             running.open(unit.family, unit.label)
-        dtypes = [handle.compute_dtype(full_precision) for handle in handles]
-        for handle, dtype in zip(handles, dtypes, strict=True):
+        for handle in handles:
             handle.holders += 1
             handle.gradient.calls += running.trains
             frame.handles.append(handle)
             running.join(handle.transport)
             handle.transport.channel.note(f"ran {unit.label}")
-            running.unshard(handle, dtype)
+            running.unshard(handle, handle.compute_dtype(full_precision))
         if handles and unit.lookahead:
             self._prefetch(running, unit)
         summoned = [handle for handle in unit.handles if handle.summoned]
@@ -149,25 +148,34 @@ class Runtime:
             unit.buffers.lower()
         else:
             unit.buffers.restore()
-        if not torch.is_grad_enabled():
-            weights: list[Any] = [plain_weights(handle.views()) for handle in handles]
-        else:
+        if torch.is_grad_enabled():
             frame.summoned = [_refuse_backward(handle) for handle in summoned]
             for handle in handles:
                 handle.gradient.full_precision = full_precision
-            if running.tape is None:
-                running.tape = Tape(running.opened, unit.family)
-            uses = [
-                Use(h, dtype, h.trainable(), h.versions()) for h, dtype in zip(handles, dtypes, strict=True)
-            ]
-            kind = BlockCapture if unit.topology.beside else Capture
-            frame.capture = kind(self, running.tape, running.tape.begin(unit, uses, lowered))
+            running.tape = running.tape or Tape(running.opened, unit.family)
+            frame.capture = self._capture(running.tape, unit, handles, lowered)
             weights = frame.capture.weights()
             hooks = frame.capture.hooks()
             hooks.__enter__()
             frame.hooks = hooks
+        elif torch.is_inference_mode_enabled():
+            weights = [plain_weights(handle.views()) for handle in handles]
+        else:
+            # The forward may turn gradients on. Then they arrive on a tape of its own, and what it
+            # saves keeps the gathered copy alive.
+            with torch.enable_grad():
+                weights = self._capture(Tape(running.opened, []), unit, handles, lowered).weights()
         for handle, each in zip(handles, weights, strict=True):
             handle.bind(each)
+
+    def _capture(self, tape: Tape, unit: Unit, handles: list[FlatParamHandle], lowered: bool) -> Capture:
+        uses, full_precision = [], unit.full_precision
+        for handle in handles:
+            uses.append(
+                Use(handle, handle.compute_dtype(full_precision), handle.trainable(), handle.versions())
+            )
+        kind = BlockCapture if unit.topology.beside else Capture
+        return kind(self, tape, tape.begin(unit, uses, lowered))
 
     def _prefetch(self, running: Pass, unit: Unit) -> None:
         """Gather the units that followed this one last time, and drop wrong guesses."""

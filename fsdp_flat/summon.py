@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import _torch
 from .flat_param import FlatParamHandle
 from .gradient import attach_grad
 from .runtime import RUNTIME
@@ -133,6 +134,9 @@ class _Summoned:
             self._write_back(values)
             if self._with_grads:
                 self._write_back_grads(grads)
+        elif handle.use_orig_params:  # edits are gone, so a backward that is to come must not see them
+            for param, version in zip(self._params, self._versions, strict=True):
+                _torch.set_version(param, version)
         if not handle.use_orig_params:
             self._carry_frozen()
         if not self._with_grads and any(

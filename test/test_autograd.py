@@ -256,6 +256,25 @@ def under_autocast(model, step):
     return seen
 
 
+@a_step
+def discarded_edit_between_forward_and_backward(model, step):
+    value = loss(model, step=step)
+    if isinstance(model, FSDP):
+        with FSDP.summon_full_params(model, writeback=False), torch.no_grad():
+            model.head.weight.zero_()
+    value.backward()
+
+
+@distributed
+def test_forward_that_turns_gradients_on_under_no_grad():
+    def work(model, step):
+        with torch.no_grad():
+            out = model(batch(step=step))
+        out.square().mean().backward()
+
+    same_training(work, net_with(torch.enable_grad()(Net.forward)))
+
+
 @pytest.mark.parametrize("work", STEPS)
 @distributed
 def test_step(work):

@@ -129,3 +129,16 @@ def test_nodes_are_numbered_in_the_order_of_their_making():
     coming = _torch.next_node_number()
     first, second = leaf * 2, leaf * 3
     assert [_torch.node_number(each.grad_fn) for each in (first, second)] == [coming, coming + 1]
+
+
+def test_a_version_can_be_set_back():
+    tensor = torch.zeros(1).add_(1)
+    _torch.set_version(tensor, 0)
+    assert tensor._version == 0
+
+
+def test_a_func_transform_is_noticed():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(_torch.in_func_transform()) or x)(torch.ones(1))
+    assert seen == [True]
+    assert not _torch.in_func_transform()

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from common import assert_same_params, backward_both
 from hugging_face import REAL_MODELS, auto_class, downloaded, gpt2, llama, lm_loss, t5, tokens
 from transformers import AutoConfig
+from transformers.trainer_pt_utils import get_parameter_names
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
-from fsdp_flat import ShardingStrategy
+from fsdp_flat import ShardedError, ShardingStrategy
 from fsdp_flat.testing import distributed, run
 
 architectures = pytest.mark.parametrize("make", [gpt2, llama, t5])
@@ -148,3 +149,13 @@ def test_num_parameters_counts_the_whole_model_on_one_rank_alone(use_orig_params
         assert model.num_parameters(exclude_embeddings=True) == llama().num_parameters(
             exclude_embeddings=True
         )
+
+
+@distributed
+def test_names_for_weight_decay_are_right_before_wrapping_and_refused_after():
+    module = llama()
+    names = get_parameter_names(module, [])
+    model = FSDP(module, auto_wrap_policy="auto", use_orig_params=True)
+    assert {name for name, _ in model.named_parameters()} <= set(names)
+    with pytest.raises(ShardedError, match="Call it before wrapping"):
+        get_parameter_names(model, [])

@@ -231,7 +231,8 @@ def _is_summary(value: torch.Tensor, state: State, shape: tuple[int, ...], place
         or place.owner is not None
         or (place.handle.use_orig_params and place.handle.transport.group.size == 1)
     )
-    return sees_whole and len(shapes) > 1 and (shape in shapes or set(value.shape) <= {1, *shape})
+    factored = len(shapes) > 1 or value.dim() < len(shape)  # a square matrix's factors have one shape
+    return sees_whole and factored and (shape in shapes or set(value.shape) <= {1, *shape})
 
 
 def _state_for(names: Names, param: torch.Tensor, states: dict[str, State], counters: set[Any]) -> State:
