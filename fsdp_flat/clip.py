@@ -7,11 +7,12 @@ from collections.abc import Iterable
 
 import torch
 
-from . import _torch
 from .comm import Group
 from .flat_param import FlatParamHandle, handle_of
 from .runtime import RUNTIME
 from .tensor_parallel import split_groups
+
+_BLAS_NUMEL = 2**15
 
 
 def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> None:
@@ -35,69 +36,87 @@ def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor
     A parameter that is not sharded is taken to have the same gradient on all ranks.
     """
     RUNTIME.settle()
-    params = list(params)
-    by_group: dict[tuple[Group, ...], list[tuple[FlatParamHandle | None, torch.Tensor]]] = (
-        collections.defaultdict(list)
-    )
+    by_handle: dict[FlatParamHandle | None, list[torch.Tensor]] = collections.defaultdict(list)
     for param in params:
-        handle = handle_of(param)
-        if handle is not None:
-            check_reduced(handle, param, "clip_grad_norm_")
-        by_group[(handle.transport.group, *split_groups(handle)) if handle else ()].append((handle, param))
-    dtypes = [param.grad.dtype.to_real() for param in params if param.grad is not None]
-    dtype = functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float32
-    device = next(
-        (p.grad.device for p in params if p.grad is not None), params[0].device if params else "cpu"
-    )
+        by_handle[handle_of(param)].append(param)
+    by_groups: dict[tuple[Group, ...], _Gradients] = {}
+    for handle, members in by_handle.items():
+        groups = (handle.transport.group, *split_groups(handle)) if handle else ()
+        device = handle.topology.device if handle else members[0].device
+        by_groups.setdefault(groups, _Gradients(groups, device, norm_type)).add(handle, members)
+    present = [grad for each in by_groups.values() for grad in each.grads if grad is not None]
+    dtypes = {grad.dtype for grad in present} or {torch.float32}
+    dtype = functools.reduce(torch.promote_types, dtypes).to_real()
+    device = next((each.device for each in (*present[:1], *by_groups.values())), torch.device("cpu"))
     # torch takes the norm of each parameter's norm, so for order 0 it counts parameters.
-    norms = [_norms(groups, members, norm_type).to(device) for groups, members in by_group.items()]
-    if not sum(map(len, norms)):
-        return torch.zeros((), dtype=dtype, device=device)
+    norms = [each.norms().to(device) for each in by_groups.values()]
+    if not norms:
+        return torch.zeros(())
     return torch.linalg.vector_norm(torch.cat(norms), norm_type).to(dtype)
 
 
-def _norms(
-    groups: tuple[Group, ...], members: list[tuple[FlatParamHandle | None, torch.Tensor]], order: float
-) -> torch.Tensor:
-    """Norms over all ranks of the groups, from which the total norm follows."""
-    first = members[0][0]
-    device = first.topology.device if first else members[0][1].device
-    grads: list[torch.Tensor | None] = []
-    for handle, param in members:
-        if handle is None or handle.use_orig_params or order > 0:
-            grads.append(param.grad)
+class _Gradients:
+    """The gradients that are sharded over the same groups. All ranks list as many, None or not."""
+
+    def __init__(self, groups: tuple[Group, ...], device: torch.device, order: float) -> None:
+        self.grads: list[torch.Tensor | None] = []
+        self.device = device
+        self._groups, self._order = groups, order
+        self._dtype = torch.float32
+
+    def add(self, handle: FlatParamHandle | None, params: list[torch.Tensor]) -> None:
+        if handle is not None and (handle.summoned or handle.gradient.unreduced is not None):
+            for param in params:
+                check_reduced(handle, param, "clip_grad_norm_")
+        if any(param.dtype.to_real() == torch.float64 for param in (params[:1] if handle else params)):
+            self._dtype = torch.float64
+        if handle is None or handle.use_orig_params or self._order > 0:
+            self.grads += [param.grad for param in params]
+        elif (flat := params[0].grad) is None:
+            self.grads += [None] * len(handle.originals)
         else:  # the zeros of the padding would count
-            grads += (
-                [None] * len(handle.originals) if param.grad is None else handle.cut.own.views(param.grad)
-            )
-    filled = {index: grad for index, grad in enumerate(grads) if grad is not None and grad.numel()}
-    wide = any(param.dtype.to_real() == torch.float64 for _, param in members)
-    # A missing piece counts as the value that changes nothing.
-    norms = torch.full(
-        (len(grads),), math.inf if order < 0 else 0.0, dtype=torch.float64 if wide else torch.float32
-    )
-    norms = norms.to(device, non_blocking=True)
-    by_kind: dict[tuple[torch.dtype, torch.device], dict[int, torch.Tensor]] = collections.defaultdict(dict)
-    for index, grad in filled.items():
-        by_kind[grad.dtype, grad.device][index] = grad
-    for (dtype, _), some in by_kind.items():
-        found = torch._foreach_norm(
-            list(some.values()), order, dtype=torch.promote_types(dtype, torch.float32)
-        )
-        norms[torch.tensor(list(some)).to(device, non_blocking=True)] = torch.stack(found).to(norms)
-    if order:
-        norms = torch.linalg.vector_norm(norms, order).view(1) if filled or order < 0 else norms[:1]
-    action = f"took the {order:g}-norm of {len(grads)} gradients (clip_grad_norm_)"
-    for group in groups:
-        if group.size > 1:
-            everyone = norms.new_empty(group.size * len(norms))
-            group.run(action, _torch.all_gather, everyone, norms)
-            norms = everyone if order else everyone.view(group.size, -1).sum(0)
-    return norms
+            self.grads += handle.cut.own.views(flat)
+
+    def norms(self) -> torch.Tensor:
+        """Norms over all ranks, from which the total norm follows."""
+        norms, order = self._local_norms(), self._order
+        action = f"took the {order:g}-norm of {len(self.grads)} gradients (clip_grad_norm_)"
+        for group in self._groups:
+            everyone = group.gather_small(action, norms)
+            norms = everyone.view(-1) if order else everyone.sum(0)
+        return norms
+
+    def _local_norms(self) -> torch.Tensor:
+        """One norm, or for order 0 one for each gradient."""
+        order = self._order
+        # A missing piece counts as the value that changes nothing.
+        blank = torch.full((), math.inf if order < 0 else 0.0, dtype=self._dtype, device=self.device)
+        by_kind: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = collections.defaultdict(list)
+        for grad in self.grads:
+            if grad is not None and grad.numel():
+                by_kind[grad.dtype, grad.device].append(grad)
+        if not order:
+            return torch.stack([blank if g is None else g.count_nonzero().to(blank) for g in self.grads])
+        found = [_each_norm(grads, order).to(blank) for grads in by_kind.values()]
+        return torch.linalg.vector_norm(torch.cat([blank.view(1), *found]), order).view(1)
 
 
+def _each_norm(grads: list[torch.Tensor], order: float) -> torch.Tensor:
+    """The norms of gradients of one dtype and device, in any order."""
+    dtype, squares = torch.promote_types(grads[0].dtype, torch.float32), []
+    if order == 2 and grads[0].is_cpu and grads[0].dtype == torch.float32:
+        # BLAS is twice as fast as torch's own norm on the CPU, and loses fewer digits.
+        squares = [torch.dot(*[grad.reshape(-1)] * 2) for grad in grads if grad.numel() > _BLAS_NUMEL]
+        grads = [grad for grad in grads if grad.numel() <= _BLAS_NUMEL]
+    rest = torch._foreach_norm(grads, order, dtype=dtype) if grads else ()
+    return torch.stack([*rest, *(square.sqrt() for square in squares)])
+
+
+@torch.no_grad()
 def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
     params = list(params)
     norm = total_norm(params, norm_type)
-    torch.nn.utils.clip_grads_with_norm_(params, max_norm, norm)
+    # On the CPU it costs nothing to look, and most steps need no clipping.
+    if not (norm.is_cpu and max_norm / (norm + 1e-6) >= 1):
+        torch.nn.utils.clip_grads_with_norm_([p for p in params if p.numel()], max_norm, norm)
     return norm

@@ -64,7 +64,7 @@ class Layout:
     @classmethod
     def of(cls, shapes: Iterable[Sequence[int]], world_size: int, itemsize: int) -> "Layout":
         """The layout for parameters that are computed with `itemsize` bytes an element."""
-        return cls(tuple(map(tuple, shapes)), world_size, max(1, ALIGNMENT_BYTES // itemsize))
+        return _layout(tuple(map(tuple, shapes)), world_size, max(1, ALIGNMENT_BYTES // itemsize))
 
     @functools.cached_property
     def numels(self) -> tuple[int, ...]:
@@ -112,6 +112,9 @@ class Layout:
 
     def _aligned(self, numel: int) -> int:
         return -(-numel // self.alignment) * self.alignment
+
+
+_layout = functools.cache(Layout)  # equal units work out their offsets once
 
 
 def _piece_shape(shape: Shape, numel: int) -> Shape:

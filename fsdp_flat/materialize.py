@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from .unit import UnitModule
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TRIM_BYTES = 2**22  # a smaller unit is not worth a walk over the heap
+_CHECKSUM_ROW = 256
 _CHECKSUM_WORDS = 2**18  # summed at a time, to bound the memory for running sums
 
 
@@ -237,10 +239,13 @@ def _checksum(params: list[nn.Parameter]) -> int:
     sums = []
     for param in filter(torch.numel, params):
         data = param.detach().contiguous().view(-1).view(torch.uint8)
-        size = next(
-            size for size in (8, 4, 2, 1) if not len(data) % size and not data.storage_offset() % size
-        )
-        for words in data.view(_INTEGER_OF_SIZE[size]).split(_CHECKSUM_WORDS):
-            running = words.cumsum(0)
-            sums += [int(running[-1]), int(running.sum())]
-    return hash(tuple(sums))
+        size = math.gcd(8, len(data), int(data.storage_offset()))
+        words = data.view(_INTEGER_OF_SIZE[size])
+        if param.is_floating_point() and len(words) > 16 * _CHECKSUM_ROW:
+            # Large weights that differ do so in the sums of their rows, which take one quick pass.
+            rows = len(words) // _CHECKSUM_ROW * _CHECKSUM_ROW
+            words = torch.cat([words[:rows].view(-1, _CHECKSUM_ROW).sum(1), words[rows:]])
+        for part in words.split(_CHECKSUM_WORDS) if len(words) > _CHECKSUM_WORDS else (words,):
+            running = part.cumsum(0)
+            sums += [running[-1], running.sum()]
+    return hash(tuple(map(int, sums)))

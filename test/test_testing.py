@@ -90,7 +90,7 @@ class TestRun:
 
     def test_output_appears_once(self, capfd):
         print("before", end=" ")
-        run(lambda: print("inside", end=" "))
+        run(lambda: print("inside ", end=""))  # one write, which the other rank's cannot split
         assert capfd.readouterr().out == "before inside inside "
 
     @pytest.mark.parametrize("bad", [{"world_size": 0}, {"timeout": 0}, {"dies": [2]}])

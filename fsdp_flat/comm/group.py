@@ -75,6 +75,15 @@ class Group:
         if on_host:
             self.finish(work, action)
 
+    def gather_small(self, action: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's few floating-point numbers, a row each, in an order that all ranks share."""
+        if tensor.is_cpu and 1 < len(self.hosts) <= links.RADIX:  # they fit in the round itself
+            said = self.channel.agree(action, value=(self.rank, *map(float.hex, tensor.tolist()))).values
+            return tensor.new_tensor([list(map(float.fromhex, row[1:])) for row in sorted(said)])
+        everyone = tensor.repeat(self.size)
+        self.run(action, _torch.all_gather, everyone, tensor)
+        return everyone.view(self.size, -1)
+
     def broadcast(self, action: str, tensor: torch.Tensor, device: torch.device) -> None:
         """Give `tensor`, of any dtype and strides, the first rank's values. They travel on `device`."""
         if tensor.numel():

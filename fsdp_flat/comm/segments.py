@@ -7,6 +7,7 @@ kernel frees it with its last mapping, however the processes end.
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import secrets
@@ -22,6 +23,7 @@ from .group import Group
 #: Small allocations share a segment of this size, so that mappings do not grow with each unit.
 _SMALL_SEGMENT = 4 * 2**20
 _CACHE_LINE = 64
+_MADV_POPULATE_WRITE = 23
 
 
 class Region(NamedTuple):
@@ -38,10 +40,24 @@ def rounded(nbytes: int) -> int:
 
 def forget_writes(guarded: torch.Tensor) -> None:
     """Drop the private pages under a guarded mapping, so that it shows the shared bytes again."""
-    skew = guarded.data_ptr() % mmap.PAGESIZE
-    start, length = ctypes.c_void_p(guarded.data_ptr() - skew), ctypes.c_size_t(guarded.nbytes + skew)
-    if ctypes.CDLL(None, use_errno=True).madvise(start, length, mmap.MADV_DONTNEED):
+    if not _advise(guarded, mmap.MADV_DONTNEED):
         raise OSError(ctypes.get_errno(), "cannot drop the private pages of a shared segment")
+
+
+def prefault(tensor: torch.Tensor) -> None:
+    """Get the pages of a tensor that is about to be written in one call, not one fault each."""
+    _advise(tensor, _MADV_POPULATE_WRITE)  # a hint, which kernels before 5.14 refuse
+
+
+def _advise(tensor: torch.Tensor, advice: int) -> bool:
+    skew = tensor.data_ptr() % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(tensor.data_ptr() - skew), ctypes.c_size_t(tensor.nbytes + skew)
+    return not _libc().madvise(start, length, advice)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 class Segments:
@@ -51,11 +67,14 @@ class Segments:
         self._channel, self._first = channel, first
         self._open: Region | None = None
         self._used = 0
+        self._reserved = False
 
     def allocate(self, nbytes: int) -> Region:
         nbytes = rounded(nbytes)
-        # The offset is part of the round: ranks that disagree on it would overwrite each other.
-        self._channel.agree(f"allocated {nbytes} bytes of shared memory at {self._used}")
+        # Ranks that disagree on the offset would overwrite each other. In a reserved segment that
+        # harms nothing older, so the check can wait for the next round.
+        check = self._channel.note if self._reserved else self._channel.agree
+        check(f"allocated {nbytes} bytes of shared memory at {self._used}")
         if self._open is None or self._used + nbytes > self._open.shared.nbytes():
             if nbytes >= _SMALL_SEGMENT:
                 return self._create(nbytes)
@@ -69,11 +88,11 @@ class Segments:
         if nbytes < _SMALL_SEGMENT:
             yield
             return
-        self._open, self._used = self._create(nbytes), 0
+        self._open, self._used, self._reserved = self._create(nbytes), 0, True
         try:
             yield
         finally:
-            self._open, self._used = None, 0
+            self._open, self._used, self._reserved = None, 0, False
 
     def _create(self, nbytes: int) -> Region:
         """Raises the same `OSError` on every rank if any of them cannot map the segment."""

@@ -16,7 +16,7 @@ from ..layout import Cut
 from ..pool import Buffer, Pool
 from .channel import Channel, Round
 from .group import Group
-from .segments import Segments, forget_writes, rounded
+from .segments import Segments, forget_writes, prefault, rounded
 from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, average, fill_outbox
 
 
@@ -198,4 +198,6 @@ class ShmTransport(Transport):
         # A storage of its own, or `torch.save` of a parameter would write every rank's slice.
         own = region.shared[begin : begin + cut.own.numel * dtype.itemsize]
         with torch.inference_mode(False):
-            return torch.empty(0, dtype=dtype, device="cpu").set_(own), _Guarded(region.guarded)
+            local = torch.empty(0, dtype=dtype, device="cpu").set_(own)
+        prefault(local)
+        return local, _Guarded(region.guarded)
