@@ -11,7 +11,14 @@ PEFT = [*TRANSFORMERS, "peft>=0.22"]
 LIGHTNING = ["lightning>=2.6,<3"]
 # New releases of the linters add findings, so they are held to one series.
 LINTERS = ["mypy~=2.5.0", "ruff~=0.17.0"]
-TESTS = ["expecttest>=0.3", "hypothesis>=6", "pytest>=8", "setuptools>=70.1"]
+TESTS = [
+    "expecttest>=0.3",
+    "hypothesis>=6",
+    "matplotlib>=3.8",
+    "pytest>=8",
+    "pytest-xdist>=3.5",
+    "setuptools>=70.1",
+]
 
 setup(
     name="fsdp_flat",
