@@ -224,11 +224,59 @@ def test_a_run_resumes_with_other_owners(carry, tmp_path):
         )
 
 
-class Coupled(torch.optim.SGD):
+class Clipping(torch.optim.Adam):
+    """Like LAMB, it takes a total that it stores nowhere."""
+
+    def __init__(self, params, limit=None):
+        super().__init__(params)
+        self.defaults["limit"] = limit
+
     def step(self):
         for group in self.param_groups:
-            group["lr"] = 1 / (1 + sum(param.grad.norm().item() for param in group["params"]))
+            if limit := group.get("limit", self.defaults["limit"]):
+                torch.nn.utils.clip_grad_norm_(group["params"], limit)
         super().step()
+
+
+class TakingTurns(torch.optim.SGD):
+    """Like the distributed versions of Muon, it takes all ranks to hold the same parameters."""
+
+    def step(self):
+        super().step()
+        for index, param in enumerate(self.param_groups[0]["params"]):
+            dist.broadcast(param.data, index % dist.get_world_size())
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data += torch.randn_like(param)
+
+
+@distributed
+def test_an_optimizer_that_mixes_parameters_is_refused():
+    plain, model = pair(use_orig_params=True)
+    for kind in functools.partial(Clipping, limit=10.0), TakingTurns:
+        with pytest.raises(ValueError, match="by the values or gradients of others"):
+            WholeOptimizer(kind, model.parameters())
+    first, *rest = model.parameters()
+    ours = WholeOptimizer(Clipping, rest)
+    with pytest.raises(ValueError, match="by the values or gradients of others"):
+        ours.add_param_group({"params": [first], "limit": 1.0})
+    ours.add_param_group({"params": [first]})
+    train(plain, model, Clipping(plain.parameters()), ours)
+
+    random_state = torch.get_rng_state()
+    WholeOptimizer(Noisy, model.parameters())
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+    plain, model = pair(use_orig_params=True, sharding_strategy=ShardingStrategy.NO_SHARD)
+    train(
+        plain,
+        model,
+        Clipping(plain.parameters(), 0.1),
+        WholeOptimizer(Clipping, model.parameters(), limit=0.1),
+    )
 
 
 @distributed
@@ -248,7 +296,7 @@ def test_refusals():
     with pytest.raises((ValueError, RuntimeError), match="Muon only supports 2D"):  # also where it is not
         Muon([model.head.bias])
     with pytest.raises(RuntimeError, match="param_groups differ between ranks"):
-        WholeOptimizer(Coupled, model.parameters()).step()
+        Adafactor(model.parameters(), lr=0.1 + dist.get_rank())
     with pytest.raises(OutOfStepError):
         Muon(matrices(model)[dist.get_rank() :])
     with pytest.raises(ShardedError):

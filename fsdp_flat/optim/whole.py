@@ -1,6 +1,7 @@
 """Runs an optimizer that needs whole tensors: each parameter's update once, on the rank that owns it."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from ..errors import RankError, ShardedError
 from ..flat_param import handle_of
 from ..gradient import attach_grad
 from .owners import Seat, Seating, collect, spread
+from .trial import check_independent
 
 
 class WholeOptimizer(Optimizer):
@@ -26,7 +28,8 @@ class WholeOptimizer(Optimizer):
     straddles ranks travels to its owner with its gradient, and its new pieces travel back.
 
     Build it after wrapping with `use_orig_params=True`. All ranks must construct it, add groups and
-    step together. The class must update each parameter by that parameter's values, gradient and state.
+    step together. The class must update each parameter by that parameter's values, gradient and state
+    alone, which a trial on small tensors checks.
     """
 
     def __init__(self, optimizer_class: Callable[..., Optimizer], params: ParamsT, **defaults: Any) -> None:
@@ -35,6 +38,7 @@ class WholeOptimizer(Optimizer):
                 "WholeOptimizer takes an optimizer's class and then the parameters, as in "
                 f"WholeOptimizer(torch.optim.Muon, params, lr=0.02), not a {type(optimizer_class).__name__}."
             )
+        self._build = functools.partial(optimizer_class, **defaults)
         self._seating = Seating()
         self._seats: dict[torch.Tensor, Seat] = {}
         #: What the inner optimizer takes for this rank's parameters. They have memory only while it runs.
@@ -42,8 +46,9 @@ class WholeOptimizer(Optimizer):
         self._inner: Optimizer | None = None
         super().__init__(params, {})
         with self._on_owners("built an optimizer", self._seat(self.param_groups)):
-            self._inner = optimizer_class([self._inner_group(each) for each in self.param_groups], **defaults)
-        _check_no_closure(self._inner)
+            self._inner = self._build([self._inner_group(each) for each in self.param_groups])
+            _check_no_closure(self._inner)
+            self._check_independent(self.param_groups)
         self.defaults = self._inner.defaults
 
     def owner_of(self, param: torch.Tensor) -> int:
@@ -57,6 +62,7 @@ class WholeOptimizer(Optimizer):
             try:
                 with self._on_owners("added a parameter group", self._seat([param_group])):
                     self._inner.add_param_group(self._inner_group(param_group))
+                    self._check_independent([param_group])
             except Exception:
                 for param in self.param_groups.pop()["params"]:
                     self._stand_ins.pop(self._seats.pop(param, None), None)  # type: ignore[arg-type]
@@ -136,6 +142,16 @@ class WholeOptimizer(Optimizer):
         seats = map(self._seats.__getitem__, group["params"])
         return _options(group) | {"params": [self._stand_ins[seat] for seat in seats if seat.mine]}
 
+    def _check_independent(self, groups: list[dict[str, Any]]) -> None:
+        samples = []
+        for group in groups:
+            seats = [self._seats[param] for param in group["params"] if param.is_floating_point()]
+            samples += [(_options(group), seat) for seat in seats if all(seat.shape)][:1]
+        if samples and any(
+            seat.handle and seat.handle.layout.world_size > 1 for seat in self._seats.values()
+        ):
+            check_independent(self._build, samples, type(self._inner).__name__)
+
     @contextlib.contextmanager
     def _on_owners(self, action: str, seats: list[Seat]) -> Iterator[None]:
         """Give the stand-ins their whole values for the context, and keep what the inner optimizer did."""
@@ -164,7 +180,7 @@ class WholeOptimizer(Optimizer):
                 self.state[seat.param] = state
 
     def _compare(self, action: str, failure: str | None) -> None:
-        """Fail on all ranks if one has failed, or if the optimizer keeps a total over its parameters."""
+        """Fail on all ranks if one has failed, or if their settings have drifted apart."""
         groups = self._inner.param_groups if self._inner else []
         numbers = repr([sorted((k, v) for k, v in each.items() if isinstance(v, float)) for each in groups])
         handles = [seat.handle for seat in self._seats.values() if seat.handle is not None]
