@@ -117,6 +117,40 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     assert_same_snapshot(snapshot(*pair), before)
 
 
+@distributed
+def test_damage_inside_a_file_is_noticed(tmp_path):
+    model = FSDP(nn.Linear(256, 256))
+    save_checkpoint(tmp_path, model, extra="a note")
+    (path,) = tmp_path.glob("*/__1_0.distcp")
+    good, before = path.read_bytes(), model.state_dict()
+    for key, at in ("model.weight", len(good) // 2), ("ranks.1", good.index(b"a note")):
+        dist.barrier()
+        if dist.get_rank() == 0:
+            path.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
+        dist.barrier()
+        with pytest.raises(RuntimeError, match=f"`{key}` from .*__1_0.distcp: its checksum is wrong"):
+            load_checkpoint(tmp_path, model)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@distributed
+def test_the_wrong_optimizer_is_refused(tmp_path):
+    (model, optimizer), (_, another) = trained(Net), trained(Net)
+    for call in save_checkpoint, load_checkpoint:
+        with pytest.raises(ValueError, match="None of the optimizer's parameters"):
+            call(tmp_path, model, another)
+    save_checkpoint(
+        tmp_path, *train(*fresh(Net, lambda net: torch.optim.SGD(net.parameters(), momentum=0.5)))
+    )
+    before = snapshot(model, optimizer)
+    with pytest.raises(ValueError, match=r"another kind of optimizer, which has .*'momentum'"):
+        load_checkpoint(tmp_path, model, optimizer)
+    assert_same_snapshot(snapshot(model, optimizer), before)
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.warns(UserWarning, match="1 of the optimizer's parameters are not the model's"):
+        save_checkpoint(tmp_path, model, optimizer)
+
+
 class Touch:
     """Unpickling it makes a file."""
 
@@ -277,12 +311,9 @@ def test_memory_bounds(transport, orig, tmp_path):
     load_checkpoint(tmp_path / "warm", *fresh(Net))
     pair, shard_bytes = build(), layers * unit // 2
     assert growth(functools.partial(save_checkpoint, tmp_path / "big", *pair)) < unit
-    # A shard of the weights and one of the momentum are read, a unit's piece at a time.
-    assert (
-        shard_bytes
-        < growth(functools.partial(load_checkpoint, tmp_path / "big", *pair))
-        < 2 * shard_bytes + unit
-    )
+    # A shard of the weights and one of the momentum are read, half a unit at a time.
+    load = functools.partial(load_checkpoint, tmp_path / "big", *pair)
+    assert shard_bytes < growth(load) < 2 * shard_bytes + 0.75 * unit
     configs = (
         fsdp_flat.FullStateDictConfig(rank0_only=True),
         fsdp_flat.FullOptimStateDictConfig(rank0_only=True),

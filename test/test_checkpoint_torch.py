@@ -172,6 +172,31 @@ def test_full_state_dict_option(family, orig):
         assert_same_snapshot(snapshot(*second), snapshot(*first))
 
 
+@pytest.mark.parametrize("orig", [False, True])
+@distributed
+def test_torchs_functions_for_the_model_follow_their_options(orig):
+    model, first = shard(other(TiedNet), use_orig_params=orig), dist.get_rank() == 0
+    assert isinstance(theirs.get_model_state_dict(model)["stem.weight"], ours.PieceTensor)
+    want = theirs.get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    on_first = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    assert_close(dict(theirs.get_model_state_dict(model, options=on_first)), dict(want) if first else {})
+    for broadcast, part in itertools.product([False, True], ["head", ""]):
+        given = {key: torch.full_like(want[key], broadcast + len(part)) for key in want if part in key}
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast, strict=not part)
+        theirs.set_model_state_dict(model, dict(given) if first or not broadcast else {}, options=options)
+        want.update(given)
+        assert_close(dict(model.state_dict()), dict(want))
+
+
+@distributed
+def test_keys_that_only_one_rank_has_are_refused():
+    model = shard(other(Net))
+    before = model.state_dict()
+    with pytest.raises(RuntimeError, match=r"Only some ranks' state_dict has .stem\.weight"):
+        model.load_state_dict({} if dist.get_rank() else seeded().state_dict(), strict=False)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 @distributed
 def test_torchs_family_refuses_flat_parameters():
     with pytest.raises(ShardedError, match=r"fsdp_flat\.checkpoint"):
@@ -220,12 +245,16 @@ def test_two_optimizers_and_a_compiled_model(tmp_path):
         assert_same_snapshot(snapshot(second, two), snapshot(model, one))
 
 
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "ASGD", "Rprop"])
 @distributed
-def test_a_checkpoint_from_before_the_first_step_resumes(tmp_path):
-    first = fresh(Net)
+def test_a_checkpoint_from_before_the_first_step_resumes(name, tmp_path):
+    def make_optimizer(model):
+        return getattr(torch.optim, name)(model.parameters(), lr=0.01)
+
+    first = fresh(Net, make_optimizer)
     save(ours, tmp_path, *first)
     assert not first[1].state
-    second = load(ours, tmp_path, *train(*fresh(Net)))
+    second = load(ours, tmp_path, *train(*fresh(Net, make_optimizer)))
     assert_same_snapshot(snapshot(*train(*second)), snapshot(*train(*first)))
 
 

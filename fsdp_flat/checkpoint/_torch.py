@@ -24,9 +24,9 @@ def is_foreign(value: torch.Tensor) -> bool:
     return type(value).__name__ in ("DTensor", "ShardedTensor")
 
 
-def running_get_state_dict_options() -> Any:
-    """The options of the `get_state_dict` of torch's that is asking an optimizer for its state."""
-    return _variable_of_caller("state_dict", "_get_optim_state_dict", "info")
+def running_options(function: str) -> Any:
+    """The `StateDictOptions`, if we were called from this step of torch's `get_state_dict` family."""
+    return _variable_of_caller("state_dict", function, "info")
 
 
 def running_writer_format() -> str | None:

@@ -20,7 +20,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.utils.serialization import config
 
 from ..comm import Group
 
@@ -28,7 +31,7 @@ from ..comm import Group
 HEADER = "fsdp_flat"
 _INDEX = ".metadata"
 _SHARDS = re.compile(r"shards-(\d+)-[0-9a-f]{32}")
-_WRITTEN = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?")
+_WRITTEN = re.compile(r"__\d+_\d+\.distcp|\.metadata\.tmp")
 _ALLOWED = {
     "torch": {"Size"} | {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
     "torch.serialization": {"_get_layout"},
@@ -55,18 +58,23 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
-    def __init__(self, folder: Path, index: Metadata) -> None:
-        super().__init__(folder)
-        self._index = index
+class _Writer(dcp.FileSystemWriter):
+    """Writes the data to a subfolder, and keeps the index for `commit`, as the folder above needs it."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self._index
+    index: Metadata | None = None
 
-
-class _Planner(dcp.DefaultLoadPlanner):
-    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
-        self.state_dict[read_item.dest_index.fqn] = torch.load(value, map_location="cpu", weights_only=True)
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        name = Path(self.path).name
+        places = {
+            each.index: dataclasses.replace(
+                each.storage_data, relative_path=f"{name}/{each.storage_data.relative_path}"
+            )
+            for of_rank in results
+            for each in of_rank
+        }
+        self.index = dataclasses.replace(
+            metadata, storage_data=places, storage_meta=StorageMeta(), version=CURRENT_DCP_VERSION
+        )
 
 
 def read_index(folder: Path) -> Metadata:
@@ -83,21 +91,6 @@ def read_index(folder: Path) -> Metadata:
             f"{folder / _INDEX} is damaged, or was not written by save_checkpoint: {error}."
         ) from error
     return index
-
-
-def read(folder: Path, index: Metadata, targets: dict[str, Any]) -> dict[str, Any]:
-    """Fill `targets`, keyed as the index is. Each rank reads by itself."""
-    reader, planner = (
-        _Reader(folder, index),
-        _Planner(flatten_state_dict=False, flatten_sharded_tensors=False),
-    )
-    try:
-        planner.set_up_planner(targets, index)
-        reader.set_up_storage_reader(index, False)
-        reader.read_data(planner.create_local_plan(), planner).wait()
-    except Exception as error:
-        raise RuntimeError(f"Cannot read the checkpoint in {folder}: {error}") from error
-    return planner.state_dict
 
 
 def begin(folder: Path, shared: bool) -> str:
@@ -119,37 +112,33 @@ def begin(folder: Path, shared: bool) -> str:
     return name
 
 
-def write(path: Path, state: dict[str, Any], group: Group) -> None:
-    """All ranks of the group must call it."""
+def write(path: Path, state: dict[str, Any], group: Group) -> Metadata | None:
+    """All ranks of the group must call it. The first gets the index."""
+    writer = _Writer(path)
     try:
         # Under NCCL the plans travel on the current device. On the CPU this does nothing.
-        with torch.accelerator.device_index(group.device.index):
-            dcp.save(state, storage_writer=dcp.FileSystemWriter(path), process_group=group.process_group)
+        with torch.accelerator.device_index(group.device.index), config.patch("save.compute_crc32", True):
+            dcp.save(state, storage_writer=writer, process_group=group.process_group)
     except dcp.CheckpointException as error:  # which `except Exception` would miss
         rank, (cause, _) = min(error.failures.items())
         raise RuntimeError(
             f"Cannot write {path} on rank {rank}: {cause!r}. Any earlier checkpoint is whole."
         ) from error
+    return writer.index
 
 
-def commit(folder: Path, name: str) -> None:
+def commit(folder: Path, name: str, index: Metadata) -> None:
     """On the first rank: make the save in subfolder `name` the checkpoint, and remove earlier ones."""
-    index = dcp.FileSystemReader(folder / name).read_metadata()  # which this rank has just written
-    places = {
-        key: dataclasses.replace(place, relative_path=f"{name}/{place.relative_path}")
-        for key, place in index.storage_data.items()
-    }
-    for path in {place.relative_path for place in places.values()}:
+    for path in {place.relative_path for place in index.storage_data.values()}:
         if not (folder / path).is_file():
             raise FileNotFoundError(
                 f"{folder / path} was written elsewhere. All ranks must share the folder."
             )
     staged = folder / name / f"{_INDEX}.tmp"
     with staged.open("wb") as file:
-        pickle.dump(dataclasses.replace(index, storage_data=places, storage_meta=StorageMeta()), file)
+        pickle.dump(index, file)
         file.flush()
         os.fsync(file.fileno())
-    (folder / name / _INDEX).unlink()
     _sync(folder / name)
     _sync(folder)  # the data must outlast a power cut before the index points to it
     staged.replace(folder / _INDEX)

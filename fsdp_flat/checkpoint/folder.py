@@ -15,6 +15,7 @@ import os
 import pickle
 import random
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ def save_checkpoint(
     """
     from . import files  # slow to import
 
-    folder, names = Path(folder), Names(model, _checked(optimizer))
+    folder, names = Path(folder), _names(model, optimizer)
     group = _group_of(names)
     weights = get_model_state_dict(model)
     optimizer_part = None if optimizer is None else optimizer_state(names, optimizer, Form(Kind.PIECES))
@@ -68,6 +69,7 @@ def save_checkpoint(
         "own_keys": list(unsharded),
         "module_versions": dict(getattr(weights, "_metadata", {})),
         "optimizer": optimizer_part and _without_tensors(optimizer_part),
+        "optimizer_options": list(getattr(optimizer, "defaults", ())),
     }
     for name in ignored if group.rank else ():
         del states[name]
@@ -93,13 +95,13 @@ def save_checkpoint(
             name = files.begin(folder, shared=not spans_world(names.units))
     name = from_first([group], "named the checkpoint's subfolder", name)
     try:
-        files.write(folder / name, state, group)
+        index = files.write(folder / name, state, group)
     except RuntimeError:
         files.discard(folder / name)
         raise
     with together([group], "finished save_checkpoint()"):
-        if group.rank == 0:
-            files.commit(folder, name)
+        if index is not None:
+            files.commit(folder, name, index)
 
 
 def load_checkpoint(
@@ -116,39 +118,23 @@ def load_checkpoint(
     Raises:
         FileNotFoundError: If no save to `folder` has been completed.
     """
-    from . import files  # slow to import
+    from . import files, reading  # slow to import
 
-    folder, names = Path(folder), Names(model, _checked(optimizer))
+    folder, names = Path(folder), _names(model, optimizer)
     group = _group_of(names)
     with together([group], "read the files for load_checkpoint()"):
         index = files.read_index(folder)
-        version, header = files.read(folder, index, {files.HEADER: None})[files.HEADER]
-        if version != VERSION:
-            raise ValueError(
-                f"The checkpoint in {folder} has format {version}. Upgrade fsdp_flat to read it."
-            )
-        if optimizer is not None and header["optimizer"] is None:
-            raise ValueError(
-                f"The checkpoint in {folder} has no optimizer state. Load it without an optimizer."
-            )
+        version, header = reading.read(folder, index, {files.HEADER: None})[files.HEADER]
+        _check_header(folder, version, header, optimizer)
         own_key, own_keys = f"ranks.{group.rank % header['ranks']}", set(header["own_keys"])
         paths = {
             key: path
             for key, path in index.planner_data.items()
-            if hasattr(index.state_dict_metadata[key], "size")
-            and (
-                (path[0] == "model" and path[1] not in own_keys)
-                or (
-                    optimizer
-                    and path[:2] == ("optimizer", "state")
-                    and len(path) == 4
-                    and path[2] not in own_keys
-                )
-            )
+            if hasattr(index.state_dict_metadata[key], "size") and _is_read(path, own_keys, optimizer)
         }
         staging = _Staging(names)
         targets = {key: staging.target(path, index.state_dict_metadata[key]) for key, path in paths.items()}
-        values = files.read(folder, index, {**targets, own_key: None})
+        values = reading.read(folder, index, {**targets, own_key: None})
         (own,) = values[own_key]
     weights: Any = collections.OrderedDict(own["model"])
     weights._metadata = header["module_versions"]
@@ -194,10 +180,44 @@ class _Staging:
         return torch.empty(saved.size, dtype=dtype, device="cpu")
 
 
-def _checked(optimizer: Any) -> Optimizer | None:
+def _names(model: nn.Module, optimizer: Any) -> Names:
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be one optimizer or None, not a {type(optimizer).__name__}.")
-    return optimizer
+    names = Names(model, optimizer)
+    params = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    foreign = sum(not names.of(param) for param in params)
+    if params and foreign == len(params):
+        raise ValueError("None of the optimizer's parameters is the model's. Pass the model that it trains.")
+    if foreign:
+        warnings.warn(
+            f"{foreign} of the optimizer's parameters are not the model's, so the checkpoint has neither "
+            "them nor their state. To include them, pass a module that holds them all.",
+            stacklevel=3,
+        )
+    return names
+
+
+def _check_header(folder: Path, version: int, header: dict[str, Any], optimizer: Optimizer | None) -> None:
+    if version != VERSION:
+        raise ValueError(f"The checkpoint in {folder} has format {version}. Upgrade fsdp_flat to read it.")
+    if optimizer is not None and header["optimizer"] is None:
+        raise ValueError(f"The checkpoint in {folder} has no optimizer state. Load it without an optimizer.")
+    saved, wanted = set(header.get("optimizer_options", ())), set(getattr(optimizer, "defaults", ()))
+    if saved - wanted and wanted - saved:  # another release of one class only adds options
+        raise ValueError(
+            f"The checkpoint in {folder} is of another kind of optimizer, which has {sorted(saved - wanted)} "
+            f"and not {sorted(wanted - saved)}. Build that kind, or load without an optimizer."
+        )
+
+
+def _is_read(path: tuple[Any, ...], own_keys: set[str], optimizer: Optimizer | None) -> bool:
+    """Whether a tensor is loaded from its own key, and not from the header or a rank's entry."""
+    match path:
+        case ("model", name, *_):
+            return name not in own_keys
+        case ("optimizer", "state", name, _):
+            return optimizer is not None and name not in own_keys
+    return False
 
 
 def _group_of(names: Names) -> Group:

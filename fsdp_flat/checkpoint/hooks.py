@@ -73,7 +73,7 @@ def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
     if not sharded:
         return raw
     state = dict(raw["state"])
-    options, owners = _torch.running_get_state_dict_options(), owners_of(optimizer)
+    options, owners = _torch.running_options("_get_optim_state_dict"), owners_of(optimizer)
     if owners and not (options and options.full_state_dict):
         return raw  # only the owner has a parameter's keys, so DCP keeps them all
     if options:

@@ -191,6 +191,8 @@ def load_state_dict(
                 walk.load(model, dict(state), "")
                 _raise_errors(model, walk, strict)
                 sources = walk.flat_sources if flat else {h: _sources(h, assign) for h in handles}
+        if not strict:
+            _check_same_keys(handles, sources)
     except BaseException:
         for undo in reversed(walk.undo):
             undo()
@@ -235,6 +237,24 @@ def _sources(handle: FlatParamHandle, assign: bool) -> list[Any]:
                 source = sources[piece.param] = in_block(handle, piece.param, source)
                 check_range(source, piece.start, piece.stop)
     return sources
+
+
+def _check_same_keys(handles: list[FlatParamHandle], sources: dict[FlatParamHandle, list[Any]]) -> None:
+    """A parameter that only some ranks were given would become part new and part old."""
+    problem = None
+    for group in groups_of(handles):
+        shared = [handle for handle in handles if group in handle.topology.groups]
+        given = [each is not None for h in shared for each in sources.get(h, [None] * len(h.originals))]
+        said = group.channel.agree("compared the keys for load_state_dict()", value=bytes(given)).values
+        if len(said) > 1:
+            names = (name for handle in shared for name in handle.names)
+            problem = next(name for name, *flags in zip(names, *said, strict=True) if len(set(flags)) > 1)
+    with together(groups_of(handles), "compared the keys for load_state_dict()"):
+        if problem:
+            raise RuntimeError(
+                f'Only some ranks\' state_dict has "{problem}", so nothing was loaded. Give all ranks the '
+                "same keys, or use set_model_state_dict with broadcast_from_rank0=True."
+            )
 
 
 def _write(handle: FlatParamHandle, targets: list[torch.Tensor], sources: list[Any]) -> None:

@@ -13,8 +13,8 @@ from .blocks import in_block
 from .names import Names, Place
 from .optimizer import State, check_resting
 from .piece_tensor import PieceTensor
-from .ranks import broadcast, from_first, groups_of, is_first, pack, spans_world, together
-from .values import as_owned_value, check_range, copy_piece, take_piece, take_range
+from .ranks import groups_of, pack, spans_world, together
+from .values import check_range, take_piece, take_range
 
 # The state of torch's optimizers that is one number for a parameter, whatever its shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -29,7 +29,7 @@ def to_load(
     """
     check_resting(names.handles, "optim_state_dict_to_load()")
     with together(groups_of(names.units), "prepared optimizer state for loading"):
-        _check_structure(saved)
+        check_structure(saved)
         states = {name: state for key, state in saved["state"].items() if (name := names.canonical(key))}
         for name, found in states.items():
             if place := names.place(name):
@@ -61,34 +61,6 @@ def keep_foreign(names: Names, optimizer: torch.optim.Optimizer, loadable: State
             if param in optimizer.state and not names.of(param):
                 loadable["state"][key] = optimizer.state[param]
     return loadable
-
-
-def scatter(names: Names, saved: Any) -> State:
-    """This rank's pieces of the first rank's state. All ranks must call it."""
-    groups, action = groups_of(names.units), "scattered optimizer state"
-    tensors: dict[Any, torch.Tensor] = {}
-    outline = None
-    with together(groups, action):
-        if is_first(groups):
-            _check_structure(saved)
-            outline = {"state": dict(saved["state"]), "param_groups": saved["param_groups"]}
-            for name, state in saved["state"].items():
-                if isinstance(state, Mapping):
-                    large = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and v.dim()}
-                    outline["state"][name] = {**state, **dict.fromkeys(large)}
-                    tensors |= {(name, key): value for key, value in large.items() if names.canonical(name)}
-            pack(outline)  # fails now, and so on all ranks, if it cannot travel
-
-    def keep(key: tuple[str, Any], whole: torch.Tensor) -> torch.Tensor:
-        place = names.place(names.canonical(key[0]) or "")
-        if place is not None and place.owner is not None:
-            return as_owned_value(place.handle, place.owner, whole.shape, whole.dtype, whole.clone())
-        return copy_piece(place.handle, place.number, whole) if place else whole.clone()
-
-    shared = from_first(groups, action, outline)
-    for (name, key), value in broadcast(groups, action, tensors, keep).items():
-        shared["state"][name][key] = value
-    return shared
 
 
 def rekey(saved: State, wanted: OptimStateKeyType, model: nn.Module, groups: list[list[Any]]) -> State:
@@ -138,7 +110,7 @@ def is_cut(shape: tuple[int, ...], key: Any, value: Any, counters: set[Any]) -> 
     return isinstance(value, torch.Tensor) and value.shape == shape and (bool(shape) or key not in counters)
 
 
-def _check_structure(saved: Any) -> None:
+def check_structure(saved: Any) -> None:
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
             'Optimizer state must be a dict with "state" and "param_groups". If only rank 0 has it, load it '

@@ -89,6 +89,10 @@ class PieceTensor(torch.Tensor):
         group.run(f"gathered a tensor of {tuple(self.shape)}", dist.all_reduce, whole.view(torch.uint8))
         return whole.view(self.shape).to(self.device)
 
+    def detach(self) -> "PieceTensor":
+        """As any tensor's. `state_dict` calls it on each value, and dispatching is slow."""
+        return self._like(self.local.detach())
+
     def _like(self, local: torch.Tensor) -> "PieceTensor":
         return PieceTensor(local, self.shape, self.start, _GROUPS.get(self._group or 0))
 

@@ -5,7 +5,7 @@ import contextlib
 import io
 import math
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,9 +15,6 @@ from ..comm import Group
 from ..errors import RankError
 from ..flat_param import FlatParamHandle
 from ..unit import Unit
-
-#: Tensors below this size share a broadcast.
-_BUCKET_BYTES = 1 << 20
 
 
 def groups_of(owners: Iterable[Unit | FlatParamHandle]) -> list[Group]:
@@ -90,35 +87,3 @@ def from_first(groups: list[Group], action: str, value: Any) -> Any:
         packed = group.channel.agree(action, value=None if group.rank else packed).value_of(0)
     assert packed is not None
     return pickle.loads(packed)
-
-
-def broadcast(
-    groups: list[Group],
-    action: str,
-    tensors: dict[Any, torch.Tensor],
-    keep: Callable[[Any, torch.Tensor], torch.Tensor],
-) -> dict[Any, torch.Tensor]:
-    """What `keep(key, tensor)` makes of each of the first rank's tensors, which come a few at a time."""
-    first, device = is_first(groups), groups[0].device if groups else torch.device("cpu")
-    forms = from_first(groups, action, {key: (tuple(t.shape), t.dtype) for key, t in tensors.items()})
-    buckets: list[dict[Any, int]] = []
-    for key, (shape, dtype) in forms.items():
-        numel = torch.Size(shape).numel()
-        last = buckets[-1] if buckets else {}
-        fits = (sum(last.values()) + numel) * dtype.itemsize <= _BUCKET_BYTES
-        if last and fits and forms[next(iter(last))][1] == dtype:
-            last[key] = numel
-        else:
-            buckets.append({key: numel})
-    kept = {}
-    for bucket in buckets:
-        if first:
-            flat = torch.cat([tensors[key].detach().reshape(-1).to(device) for key in bucket])
-        else:
-            flat = torch.empty(sum(bucket.values()), dtype=forms[next(iter(bucket))][1], device=device)
-        for group in groups:
-            group.broadcast(action, flat, group.device)
-        for key, part in zip(bucket, flat.split(list(bucket.values())), strict=True):
-            kept[key] = keep(key, part.view(forms[key][0]))
-        del flat, part
-    return kept

@@ -5,6 +5,7 @@ from typing import Any
 from .. import api
 from ..api import StateDictSettings, StateDictType
 from ..unit import Unit
+from . import _torch
 from .ranks import groups_of, is_first
 from .values import Form, Kind
 
@@ -29,6 +30,13 @@ def checked(state_dict_type: Any, config: Any = None, optim_config: Any = None) 
 
 
 def model_form(settings: StateDictSettings, units: list[Unit]) -> Form:
+    if options := _torch.running_options("_get_model_state_dict"):
+        # torch's `get_state_dict` sets the form for its own FSDP only.
+        if options.full_state_dict:
+            alone = options.cpu_offload and not options.ignore_frozen_params  # whose keys it removes
+            return form_for(api.FullStateDictConfig(options.cpu_offload, rank0_only=alone), units)
+        if settings.state_dict_type is not StateDictType.SHARDED_STATE_DICT:
+            return form_for(api.ShardedStateDictConfig(options.cpu_offload), units)
     if settings.state_dict_type is StateDictType.LOCAL_STATE_DICT:
         return Form(Kind.FLAT, settings.state_dict_config.offload_to_cpu)
     return form_for(settings.state_dict_config, units)

@@ -14,12 +14,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..gradient import attach_grad
-from . import loading, optimizer_loading
+from . import loading, optimizer_loading, scattering
 from .model import saving
 from .names import Names, named_modules, uncompiled
 from .optimizer import State, check_resting, named_state
-from .ranks import broadcast, from_first, groups_of, is_first, pack, together
-from .values import Form, Kind, copy_piece
+from .ranks import groups_of, is_first
+from .values import Form, Kind
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.state_dict import StateDictOptions
@@ -101,8 +101,11 @@ def set_model_state_dict(
 ) -> Any:
     """Load whole or sharded state. Returns the missing and the unexpected keys."""
     chosen = _checked(options)
-    state = _scattered(Names(model), model_state_dict) if chosen.broadcast_from_rank0 else model_state_dict
-    return loading.load_state_dict(model, _compiled_keys(model, state), chosen.strict, False, False)
+    if chosen.broadcast_from_rank0:
+        model_state_dict = scattering.model_state(Names(model), model_state_dict)
+    return loading.load_state_dict(
+        model, _compiled_keys(model, model_state_dict), chosen.strict, False, False
+    )
 
 
 def set_optimizer_state_dict(
@@ -186,12 +189,24 @@ def _initialized(names: Names, optimizer: Optimizer) -> Iterator[None]:
                 param.grad = None
                 if grad is not None:
                     attach_grad(param, grad)
-        for state in optimizer.state.values():
-            if "step" in state:
-                state["step"] *= 0
+        _rewind(optimizer)
         yield
     finally:
         optimizer.state.clear()
+
+
+def _rewind(optimizer: Optimizer) -> None:
+    """Undo what a step with no gradient and no learning rate has done to new state."""
+    for group in optimizer.param_groups:
+        for state in filter(None, map(optimizer.state.get, group["params"])):
+            if "step" in state:
+                state["step"] *= 0
+            if isinstance(optimizer, torch.optim.NAdam):
+                state["mu_product"].fill_(1)
+            elif isinstance(optimizer, torch.optim.ASGD):
+                state["eta"].fill_(group["lr"])
+            elif isinstance(optimizer, torch.optim.Rprop):
+                state["step_size"].fill_(group["lr"])
 
 
 def _loadables(
@@ -202,7 +217,7 @@ def _loadables(
     loadables = []
     for optimizer in _listed(optimizers):
         names, groups = Names(model, optimizer), [group["params"] for group in optimizer.param_groups]
-        mine = optimizer_loading.scatter(names, saved) if options.broadcast_from_rank0 else saved
+        mine = scattering.optimizer_state(names, saved) if options.broadcast_from_rank0 else saved
         loadable = optimizer_loading.to_load(names, groups, mine)
         loadables.append((optimizer, optimizer_loading.keep_foreign(names, optimizer, loadable)))
     return loadables
@@ -224,28 +239,6 @@ def _unflattened(flat: Mapping[str, Any]) -> State:
         parts[part][name][key] = value
     groups = [{**options, "params": [name]} for name, options in parts["param_groups"].items()]
     return {"state": dict(parts["state"]), "param_groups": groups}
-
-
-def _scattered(names: Names, state: Mapping[str, Any]) -> dict[str, Any]:
-    """This rank's pieces of the first rank's state."""
-    groups, action = groups_of(names.units), "scattered a state dict"
-    tensors, outline = {}, None
-    with together(groups, action):
-        if is_first(groups):
-            tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-            if empty := next((key for key, value in tensors.items() if value.is_meta), None):
-                raise ValueError(f"`{empty}` is on the meta device, so rank 0 has no values to send.")
-            outline = {**state, **dict.fromkeys(tensors)}, getattr(state, "_metadata", {})
-            pack(outline)  # fails now, and so on all ranks, if it cannot travel
-
-    def keep(key: str, whole: torch.Tensor) -> torch.Tensor:
-        place = names.place(uncompiled(key))
-        return copy_piece(place.handle, place.number, whole) if place else whole.clone()
-
-    plain, metadata = from_first(groups, action, outline)
-    result: Any = collections.OrderedDict(plain | broadcast(groups, action, tensors, keep))
-    result._metadata = metadata
-    return result
 
 
 def _compiled_keys(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:

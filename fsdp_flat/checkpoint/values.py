@@ -138,13 +138,6 @@ def take_piece(handle: FlatParamHandle, index: int, value: torch.Tensor) -> torc
     return take_range(in_block(handle, index, value), piece.start, piece.stop, piece.shape)
 
 
-def copy_piece(handle: FlatParamHandle, index: int, whole: torch.Tensor) -> torch.Tensor:
-    """What a rank keeps of a whole tensor that is about to go."""
-    if whole.shape != whole_shape(handle, index) or not whole.dim():
-        return whole.clone()
-    return as_value(handle, index, take_piece(handle, index, whole).clone())
-
-
 def _as_dtensors(handle: FlatParamHandle, wholes: list[torch.Tensor], to_cpu: bool) -> list[torch.Tensor]:
     from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
 

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -19,8 +21,9 @@ from ..api import (
     StateDictType,
     expect,
 )
+from ..flat_param import handle_of
 from ..unit import WRAPPED, UnitModule, units_in, wrappers_in
-from . import hooks, loading, optimizer, optimizer_loading, settings
+from . import _torch, hooks, loading, optimizer, optimizer_loading, scattering, settings
 from .model import SAVING, flat_entries, saving
 from .names import Names
 from .values import Kind
@@ -48,9 +51,8 @@ class CheckpointMethods(UnitModule):
         with contextlib.ExitStack() as stack:
             if self._unit not in SAVING:
                 units = units_in(self)
-                stack.enter_context(
-                    saving(units, settings.model_form(_settings_of(self), units), destination)
-                )
+                form = settings.model_form(_settings_of(self), units)
+                stack.enter_context(saving(units, form, destination))
             form = SAVING[self._unit]
             if not form.kept:
                 return destination
@@ -243,6 +245,15 @@ def _settings_of(module: nn.Module) -> StateDictSettings:
 
 def _load(model: nn.Module, state_dict: Any, strict: bool, assign: bool) -> Any:
     flat = _settings_of(model).state_dict_type is StateDictType.LOCAL_STATE_DICT
+    if options := _torch.running_options("_load_model_state_dict"):
+        # torch's `set_state_dict` puts the model's own parameters in place of any that it was not given,
+        flat, state_dict = False, copy.copy(state_dict)
+        for key in [key for key, value in state_dict.items() if torch.is_tensor(value) and handle_of(value)]:
+            del state_dict[key]
+        names = Names(model)
+        # and broadcasts no weight that lies in a flat parameter.
+        if options.broadcast_from_rank0 and not all(handle.use_orig_params for handle in names.handles):
+            state_dict = scattering.model_state(names, state_dict)
     return loading.load_state_dict(model, state_dict, strict, assign, flat)
 
 
@@ -282,6 +293,6 @@ def _to_load(
 ) -> dict[str, Any]:
     names, groups = _names(model, optim, group), optimizer.param_groups(model, optim_input, optim)
     if scatter:
-        saved = optimizer_loading.scatter(names, saved)
+        saved = scattering.optimizer_state(names, saved)
     loadable = optimizer_loading.to_load(names, groups, saved, keys)
     return loadable if optim is None else optimizer_loading.keep_foreign(names, optim, loadable)
