@@ -10,7 +10,7 @@ from . import materialize
 from .bindings import Placeholder
 from .flat_param import handle_of
 from .options import Options
-from .survey import UnitSurvey, named_modules
+from .survey import Claim, UnitSurvey, named_modules
 from .unit import UnitModule
 
 #: The modules that have a wrapper.
@@ -52,8 +52,23 @@ def check_unit(unit: UnitSurvey, options: Options, ignored: set[nn.Parameter]) -
             )
 
 
+def _check_aliases(surveys: list[UnitSurvey]) -> None:
+    """Two parameters on one memory, as `b.weight.data = a.weight.data` makes them, would drift apart."""
+    seen: dict[tuple[torch.device, int], Claim] = {}
+    for claim in (claim for unit in surveys for claim in unit.own):
+        param = claim.param
+        if param.numel() and not param.is_meta:
+            first = seen.setdefault((param.device, param.data_ptr()), claim)
+            if first is not claim and (param.requires_grad or first.param.requires_grad):
+                raise ValueError(
+                    f"`{first.name}` and `{claim.name}` share memory, but are two parameters, so sharding "
+                    "would untie them. Tie them as one object (`b.weight = a.weight`), or clone one."
+                )
+
+
 def check_ties(surveys: list[UnitSurvey], options: list[Options]) -> None:
     """A tied weight is gathered one way, so its units must want the same."""
+    _check_aliases(surveys)
     owners = {
         id(claim.param): each for unit, each in zip(surveys, options, strict=True) for claim in unit.own
     }

@@ -90,6 +90,14 @@ def test_without_a_process_group():
 
 
 @distributed(world_size=1)
+def test_parameters_that_only_share_memory_are_refused():
+    net = Net()
+    net.blocks[1].up.weight.data = net.blocks[0].up.weight.data
+    with pytest.raises(ValueError, match=r"up\.weight` share memory, but are two parameters"):
+        shard(net)
+
+
+@distributed
 def test_modules_that_cannot_be_wrapped():
     nested, tied, sparse = Net(), TiedNet(), Net()
     nested.head = FSDP(nested.head)
