@@ -1,7 +1,7 @@
 """Train a small GPT with its parameters, gradients and optimizer state split among ranks.
 
 python examples/train_gpt.py                        starts its own ranks
-python examples/train_gpt.py --data book.txt        any file, read as bytes
+python examples/train_gpt.py --data book.txt        any text file
 python examples/train_gpt.py --resume               goes on from the last checkpoint in --out
 torchrun --nproc-per-node 2 examples/train_gpt.py   takes its ranks from torchrun
 """
@@ -57,6 +57,8 @@ def train(args: argparse.Namespace, text: torch.Tensor, device: torch.device) ->
             schedule.load_state_dict(progress["schedule"])
             losses = progress["losses"]
             say(f"Resuming after step {len(losses)}.")
+    elif folder.exists():
+        say(f"This run will replace the checkpoint in {folder}. To go on from it, stop and pass --resume.")
 
     first, start = len(losses), time.perf_counter()
     steps = range(first, args.steps)
@@ -86,7 +88,8 @@ def train(args: argparse.Namespace, text: torch.Tensor, device: torch.device) ->
     if rank == 0:
         path = args.out / "gpt.pt"
         on_cpu = {name: tensor.cpu() for name, tensor in weights.items()}
-        torch.save({"config": dataclasses.asdict(config), "model": on_cpu}, path)
+        torch.save({"config": dataclasses.asdict(config), "model": on_cpu}, path.with_suffix(".tmp"))
+        path.with_suffix(".tmp").replace(path)  # So a kill leaves the earlier file whole.
         say(f"\nSaved {path}. A sample from the plain, unsharded model that loads it:\n")
         say(sample(path, prompt=bytes(text[:16].tolist()), length=args.sample))
 
@@ -109,7 +112,7 @@ def sample(path: Path, prompt: bytes, length: int) -> str:
     model.load_state_dict(checkpoint["model"])
     text = model.eval().generate(prompt, length).decode(errors="replace")
     # A barely trained model emits any byte, and a terminal would act on the control characters.
-    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+    return "".join(char if char.isprintable() or char in "\n\t" else "?" for char in text)
 
 
 def batch(
@@ -152,11 +155,17 @@ def run_rank(local_rank: int, args: argparse.Namespace, text: bytes, store: str 
     dist.destroy_process_group()
 
 
-def read_text(path: Path | None, context: int) -> bytes:
+def read_text(path: Path | None, encoding: str, context: int) -> bytes:
+    """The text in UTF-8, with plain line ends."""
     try:
-        data = path.read_bytes() if path else "\n".join(topics.values()).encode()
+        data = (path.read_text(encoding) if path else "\n".join(topics.values())).encode()
     except OSError as error:
         sys.exit(f"Cannot read --data {path}: {error.strerror}.")
+    except (UnicodeError, LookupError) as error:
+        sys.exit(
+            f"Cannot read --data {path} as text: {error}. Save it as plain UTF-8 text, or name its encoding, "
+            "as in --encoding utf-16 or --encoding cp1252."
+        )
     if len(data) <= context:
         sys.exit(
             f"{path or 'The text'} is too short: it has {len(data)} bytes, and --context {context} needs "
@@ -181,6 +190,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="the text to learn (default: Python's own help topics)")
+    add("--encoding", default="utf-8-sig", help="that of --data (default: UTF-8)")
     add("--out", type=Path, default=Path("out"), help="the checkpoint's folder (default: %(default)s)")
     add("--steps", type=positive, default=600, help="optimizer steps (default: %(default)s)")
     add("--save-every", type=positive, default=100, help="steps between checkpoints (default: %(default)s)")
@@ -205,7 +215,7 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_args()
-    text = read_text(args.data, args.context)
+    text = read_text(args.data, args.encoding, args.context)
     try:
         args.out.mkdir(parents=True, exist_ok=True)  # Better to fail now than after training.
     except OSError as error:

@@ -75,20 +75,28 @@ def test_resume_elsewhere(tmp_path):
     assert straight == pytest.approx(run(plain_prediction, world_size=1)[0], abs=1e-4)
 
 
-def test_train_gpt_under_torchrun_learns_a_file_that_is_not_text(tmp_path):
-    data = bytes(range(248, 256)) * 50
-    (tmp_path / "data.bin").write_bytes(data)
-    result = train_gpt(tmp_path, "--data=data.bin", "--out=runs/one", launcher=TORCHRUN)
+def test_train_gpt_under_torchrun_learns_a_file_from_windows(tmp_path):
+    text = "déjà vu\n" * 50
+    data = text.encode()
+    (tmp_path / "data.txt").write_text(text, encoding="utf-16", newline="\r\n")
+    result = train_gpt(tmp_path, "--data=data.txt", "--encoding=utf-16", "--out=runs/one", launcher=TORCHRUN)
+    assert f"on {len(data)} bytes" in result.stdout
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Saved") == 1
     assert loss_of_checkpoint(tmp_path / "runs" / "one" / "gpt.pt", data) < 1
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("missing.txt", "Cannot read --data missing.txt"), ("short.txt", "is too short")]
+    ("name", "message"),
+    [
+        ("missing.txt", "Cannot read --data missing.txt"),
+        ("short.txt", "is too short"),
+        ("old.txt", "--encoding cp1252"),
+    ],
 )
 def test_train_gpt_explains_bad_data(tmp_path, name, message):
     (tmp_path / "short.txt").write_bytes(b"x" * 16)
+    (tmp_path / "old.txt").write_text("déjà vu " * 9, encoding="cp1252")
     result = train_gpt(tmp_path, "--data", name)
     assert result.returncode == 1
     assert message in result.stderr
