@@ -2,14 +2,14 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import _torch
+from . import _torch, overrides
 from .errors import ShardedError
 
 #: The last is called when something at rest is used, and may bind it; see `methods`.
@@ -100,6 +100,13 @@ class Placeholder(nn.Parameter):
         args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs))
         return func(*args, **kwargs)
 
+    def note_cast(self, cast: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Its module is being cast. The next call checks that the flat parameter was, too."""
+        if bindings := self._bindings():
+            before = bindings.casts.get(self._index, self.dtype)
+            if (after := cast(torch.empty(0, dtype=before)).dtype) != before:
+                bindings.casts[self._index] = after
+
     def _whole(self) -> torch.Tensor:
         bindings = self._bindings()
         if bindings is None or not bindings.rescue():
@@ -131,37 +138,12 @@ def not_here(name: str) -> ShardedError:
     return ShardedError(f"The parameter `{name}` is sharded, and its values are not here. {CURE}")
 
 
-def _unit_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """`module` and what is in it, down to the next wrappers."""
-    yield prefix, module
-    for name, child in module._modules.items():
-        if child is not None and "_unit" not in vars(child):
-            yield from _unit_modules(child, f"{prefix}.{name}" if prefix else name)
+def _annotations(param: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(param).items() if not name.startswith("_")}
 
 
-class _NamedParameters:
-    """`named_parameters` for a module whose flat parameter lies further out: it lists placeholders.
-
-    Otherwise freezing the module, or giving it to an optimizer, would silently do nothing. Code that
-    visits each module of a model passes `recurse=False`, and has met the flat parameter instead.
-    """
-
-    __func__ = None  # torch.compile takes it for a bound method
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __call__(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Parameter]]:
-        yield from type(self._module).named_parameters(self._module, prefix, recurse, remove_duplicate)
-        seen = set()
-        for path, module in _unit_modules(self._module, prefix) if recurse else ():
-            for name in module._parameters:
-                param = vars(module).get(name)
-                if isinstance(param, Placeholder) and not (remove_duplicate and id(param) in seen):
-                    seen.add(id(param))
-                    yield f"{path}.{name}" if path else name, param
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(container) if isinstance(container, list) else container.items()
 
 
 class Slot(NamedTuple):
@@ -191,15 +173,20 @@ class Bindings:
         self._call_guards: list[tuple[dict[Any, Any], Callable[..., None]]] = []
         self._lifted = self._call_guards  # the guards that `rest` puts back
         self._key = id(self)
+        self._references: list[tuple[Any, Any, int]] = []
+        # The originals that the program has given attributes, which its forward may look for.
+        self._annotated = [index for index, param in enumerate(originals) if _annotations(param)]
+        #: The dtype that each placeholder was cast to since the last call, if it was.
+        self.casts: dict[int, torch.dtype] = {}
 
     def hide(self, module: nn.Module, name: str, flat_param: nn.Parameter) -> None:
         """Register the flat parameter on `module`, and make placeholders of the originals."""
         self._hidden = True
         self._flat_param = [(module._parameters, name, flat_param)]
         self._guard(module, calls=False)
-        for _, inner in _unit_modules(module):
+        for _, inner in overrides.unit_modules(module):
             if inner is not module:
-                vars(inner)["named_parameters"] = _NamedParameters(inner)
+                overrides.install(inner, overrides.named_parameters)
         for index, param in enumerate(self.originals):
             param.__class__ = Placeholder
             vars(param).update(_bindings=weakref.ref(self), _index=index, _name=self.names[index])
@@ -216,10 +203,29 @@ class Bindings:
         self._slots.append((slot.module._parameters, slot.name, index))
         if self._hidden:
             self._shadows.append((vars(slot.module), slot.name, index))
+            overrides.install(slot.module, *overrides.OF_HOLDERS)
         self._guard(slot.module, calls=True)
+
+    def find_references(self, modules: Iterable[nn.Module]) -> None:
+        """Also bind the places where these modules keep a piece in a plain list or dict."""
+        indices = {id(param): index for index, param in enumerate(self.originals)}
+        for module in () if self._hidden else modules:  # a placeholder finds its weight itself
+            for name, held in vars(module).items():
+                if type(held) in (list, dict) and name != "_parameters":
+                    self._references += [
+                        (held, key, indices[id(item)]) for key, item in _items(held) if id(item) in indices
+                    ]
 
     def show(self, tensors: Sequence[torch.Tensor], to_compute: bool = False) -> None:
         """Bind one tensor for each parameter. A computation leaves the guards that it will not meet."""
+        for index in self._annotated:
+            vars(tensors[index]).update(_annotations(self.originals[index]))
+        self.show_values(tensors, to_compute)
+
+    def show_values(self, tensors: Sequence[torch.Tensor], to_compute: bool = False) -> None:
+        """Bind the tensors as they are, as a state dict needs."""
+        if self._references:
+            self._swap_references(tensors)
         for target, name, index in self._slots:
             target[name] = tensors[index]
         for target, name, _ in self._shadows:
@@ -232,9 +238,6 @@ class Bindings:
             hooks.pop(key, None)
         self.shown = tensors
 
-    #: For the values of a state dict, which no subclass may turn into `DTensor`s.
-    show_values = show
-
     def shown_version(self) -> int:
         """Changes when a shown weight is written. They are views of one buffer, and share its version."""
         return self.shown[0]._version  # type: ignore[index]
@@ -242,6 +245,8 @@ class Bindings:
     def rest(self) -> None:
         originals, key = self.originals, self._key
         hidden = self._hidden
+        if self._references:
+            self._swap_references(originals)
         for target, name, index in self._slots:
             target[name] = None if hidden else originals[index]
         for target, name, index in self._shadows:
@@ -254,12 +259,32 @@ class Bindings:
 
     def is_intact(self) -> bool:
         """Whether every attribute still holds what was put there."""
-        expected = self.shown or self.originals
-        slots = self._shadows if self._hidden and self.shown is None else self._slots
-        for target, name, index in slots:
+        expected, slots = self.shown or self.originals, self._slots
+        resting_hidden = self._hidden and self.shown is None
+        for target, name, index in self._shadows if resting_hidden else slots:
             if target.get(name) is not expected[index]:
                 return False
+        for target, name, _ in slots if resting_hidden else ():
+            if target.get(name) is not None:  # as `torch.func.functional_call` leaves it
+                return False
         return self.shown is not None or all(target.get(name) is p for target, name, p in self._flat_param)
+
+    def tidy(self) -> bool:
+        """Take out of `_parameters` any placeholder that was assigned back. Returns whether all is intact."""
+        for target, name, index in self._slots if self.shown is None else ():
+            if target.get(name) is self.originals[index]:
+                target[name] = None
+        return self.is_intact()
+
+    def check_casts(self, dtype: torch.dtype) -> None:
+        """Refuse a cast of some modules that did not reach their flat parameter, which has `dtype`."""
+        for index, wanted in self.casts.items():
+            if wanted != dtype:
+                raise RuntimeError(
+                    f"`{self.names[index]}` is now {wanted}, while the rest of the same flat parameter is "
+                    f"{dtype}. After wrapping, cast whole units only. Cast parts before wrapping."
+                )
+        self.casts.clear()
 
     def current(self) -> list[torch.Tensor | None]:
         """What the attributes hold now. Of tied attributes, one that was replaced counts."""
@@ -279,6 +304,13 @@ class Bindings:
         if self.shown is None and RESCUERS:
             RESCUERS[-1](self)
         return self.shown is not None
+
+    def _swap_references(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The program may have changed its containers, so only places that hold what we left count."""
+        before = self.shown or self.originals
+        for held, key, index in self._references:
+            if (key < len(held) if type(held) is list else key in held) and held[key] is before[index]:
+                held[key] = tensors[index]
 
     def _guard(self, module: nn.Module, calls: bool) -> None:
         guarded: list[tuple[dict[Any, Any], Callable[..., None]]] = [

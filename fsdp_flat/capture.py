@@ -161,6 +161,8 @@ class _Weights(torch.autograd.Function):
             mine = list(itertools.islice(rest, len(trainable)))
             if True in trainable:
                 asked = list(itertools.islice(flags, len(handle.params)))
+                if (now := handle.trainable()) != trainable:  # autograd skips what was frozen since
+                    asked = list(map(operator.and_, asked, now))
                 if False in asked:
                     asked *= len(mine) // len(asked)
                     mine = [grad if flag else None for grad, flag in zip(mine, asked, strict=True)]

@@ -59,14 +59,17 @@ class FlatParamHandle:
         self.cut = cut_for(self.layout, group.rank)
         self.params: list[nn.Parameter] = originals
         pieces = [piece.of(originals[piece.param].detach()) for piece in self.cut.own.pieces]
-        self._fill_new_shard(pieces, options.cpu_offload.offload_params)
-        if not self.use_orig_params:
-            self.params = [FlatParameter(self.shard.local.data, originals[0].requires_grad)]
-        self._point_at_shard()
+        with torch.inference_mode(False):
+            self._fill_new_shard(pieces, options.cpu_offload.offload_params)
+            if not self.use_orig_params:
+                self.params = [FlatParameter(self.shard.local.data, originals[0].requires_grad)]
+            self._point_at_shard()
         for param in originals:
             param.grad = None
         _HANDLES.update({id(param): self for param in (*originals, *self.params)})
         self.gradient = Gradient(self.cut, self.params, options, topology)
+        #: What construction has compared between the ranks. A call that finds otherwise tells them.
+        self.wrapped_dtype, self.wrapped_trainable = self.compute_dtype(), self.trainable()
 
         #: How many units of this size may be gathered ahead of their turn.
         self.lookahead = self.transport.lookahead(self.cut.own.numel * self.dtype.itemsize)
@@ -114,9 +117,10 @@ class FlatParamHandle:
         bindings = self.bindings()
         if bindings is not None and not bindings.is_intact():
             self._take_replaced_params(bindings)
-        return [param.data_ptr() for param in self.params] != self._addresses or self.params[
-            0
-        ].dtype != self.dtype
+        if bindings is not None and bindings.casts:
+            bindings.check_casts(self.params[0].dtype)
+        addresses = [param.data_ptr() for param in self.params]
+        return addresses != self._addresses or self.params[0].dtype != self.dtype
 
     def pieces(self) -> list[torch.Tensor]:
         """This rank's piece of each original, wherever it lies now. Writing one changes the model."""
@@ -159,6 +163,8 @@ class FlatParamHandle:
         self._addresses = [param.data_ptr() for param in self.params]
 
     def _take_replaced_params(self, bindings: Bindings) -> None:
+        if not self.use_orig_params and bindings.tidy():
+            return
         current: list[Any] = bindings.current()
         for index, param in enumerate(current):
             old = self.originals[index]
@@ -166,9 +172,9 @@ class FlatParamHandle:
                 continue
             is_new = isinstance(param, nn.Parameter) and id(param) not in _HANDLES
             if not (self.use_orig_params and is_new and bindings.is_tied(index)):
-                name = self.names[index] if self.use_orig_params else f"a parameter of {self.label}"
+                name = f"`{self.names[index]}`" if self.use_orig_params else f"A parameter of {self.label}"
                 raise RuntimeError(
-                    f"`{name}` was replaced, tied, untied or removed after wrapping. Do that before "
+                    f"{name} was replaced, tied, untied or removed after wrapping. Do that before "
                     "wrapping, or set its values inside summon_full_params. With use_orig_params=True a "
                     "parameter may be replaced."
                 )

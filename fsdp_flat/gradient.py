@@ -7,7 +7,7 @@ from torch import nn
 
 from . import _torch
 from .comm import CollectiveTransport, Transport
-from .layout import Cut, Span
+from .layout import Cut
 from .options import Options
 from .pool import Buffer
 from .streams import Event, Lane
@@ -21,6 +21,62 @@ def attach_grad(param: torch.Tensor, grad: torch.Tensor) -> None:
     else:
         param.grad = param.new_empty(()).expand(param.shape)
         param.grad.data = grad
+
+
+class Unreduced:
+    """This rank's whole gradients, while `no_sync` holds them back.
+
+    Between backwards each is its param's `.grad`, so `zero_grad`, or whatever else is done to that,
+    acts as on a plain model's. During a backward they are off the params, to which autograd may give
+    the gradient of a piece, from a penalty in the loss.
+    """
+
+    def __init__(
+        self, flat: torch.Tensor, cut: Cut, params: list[nn.Parameter], use_orig_params: bool
+    ) -> None:
+        shard = flat[cut.before.numel : cut.before.numel + cut.own.numel]
+        #: One for each original.
+        self.views = cut.whole.views(flat)
+        #: By index, the `.grad` of each param that has one here.
+        self.grads: dict[int, torch.Tensor] = {}
+        self._params, self._world_size = params, cut.layout.world_size
+        self._wholes = self.views if use_orig_params else [flat]
+        self._pieces = cut.own.views(shard) if use_orig_params else [shard]
+        self._on_params = False
+
+    def add(self, grads: Sequence[torch.Tensor | None], used: int) -> None:
+        """Add whole gradients, one or None for each original, which belong to the params in `used`."""
+        self._take_off_params()
+        pairs = [pair for pair in zip(self.views, grads, strict=True) if pair[1] is not None]
+        if pairs:
+            torch._foreach_add_(*zip(*pairs, strict=True))
+        for index, whole in enumerate(self._wholes):
+            if used >> index & 1:
+                self.grads.setdefault(index, whole)
+
+    def put_on_params(self) -> None:
+        if not self._on_params:
+            self._take_off_params()
+            self._on_params = True
+            for index in self.grads:
+                attach_grad(self._params[index], self._wholes[index].detach())
+                self.grads[index] = self._params[index].grad  # type: ignore[assignment]
+
+    def _take_off_params(self) -> None:
+        for index, (param, whole) in enumerate(zip(self._params, self._wholes, strict=True)):
+            grad, param.grad = param.grad, None
+            if grad is not None and grad is self.grads.get(index):
+                if grad.data_ptr() != whole.data_ptr():  # its `.data` was replaced
+                    grad.data = whole.copy_(grad)
+                continue
+            if self._on_params and self.grads.pop(index, None) is not None:  # it was cleared or replaced
+                whole.zero_()
+            if grad is not None:
+                # Already averaged. Only this rank adds it, so scale it up for the average to come.
+                piece = self._pieces[index]
+                piece.add_(grad.detach().to(piece), alpha=self._world_size)
+                self.grads[index] = whole
+        self._on_params = False
 
 
 class Gradient:
@@ -42,14 +98,12 @@ class Gradient:
         self.replicas: CollectiveTransport | None = topology.replicas
         #: The params that have had a gradient on this rank in this backward.
         self.used = 0
-        #: Whole gradients that `no_sync` has held back. Set or None on all ranks alike.
-        self.unreduced: torch.Tensor | None = None
+        #: Set or None on all ranks alike.
+        self.unreduced: Unreduced | None = None
         self._cut, self._params, self._options = cut, params, options
         self._pool, self._streams = self.shards.pool, self.shards.streams
         self._offloaded = options.cpu_offload.offload_params
         self._fresh: list[torch.Tensor | None] | None = None  # from autograd, one for each original
-        self._shown: dict[int, torch.Tensor] = {}  # the `.grad`s that are views of `unreduced`
-        self._hidden = False  # whether those are taken off the params, as they are during backward
         self._reduced: Buffer | None = None  # lasts from step to step
         self._dtype = params[0].dtype  # of what `_reduced` holds
         self._began = False  # whether this backward has begun to write `_reduced`
@@ -73,31 +127,23 @@ class Gradient:
 
     def keep(self) -> None:
         """Under `no_sync`: add to whole local gradients."""
-        grads, used = self._take_fresh()
-        whole = self._accumulate(grads)
-        for index, view in enumerate(self._for_params(self._cut.whole, whole)):
-            if used >> index & 1 and index not in self._shown:
-                self._shown[index] = view
+        if self.unreduced is None:
+            flat = torch.zeros(self._cut.whole.numel, dtype=self._reduce_dtype(), device=self._pool.device)
+            self.unreduced = Unreduced(flat, self._cut, self._params, self._options.use_orig_params)
+        self.unreduced.add(*self._take_fresh())
 
     def reveal(self) -> None:
-        """When backward ends, show what `keep` has held back as `.grad`.
-
-        So `zero_grad`, or whatever else is done to `.grad`, acts on it as on a plain model's.
-        """
-        if self._hidden:
-            self._accumulate([None] * len(self._cut.own.pieces))
-            self._hidden = False
-            for index, view in self._shown.items():
-                attach_grad(self._params[index], view)
-                self._shown[index] = self._params[index].grad  # type: ignore[assignment]
+        """When backward ends, show what `keep` has held back as `.grad`."""
+        if self.unreduced is not None:
+            self.unreduced.put_on_params()
 
     def reduce(self, unit: str) -> Iterator[None]:
         """Average the gradients over all ranks. It yields wherever it has left work under way."""
         cut, pool, dtype, attempt = self._cut, self._pool, self._reduce_dtype(), self.attempt
         grads, used = self._take_fresh()
         if self.unreduced is not None and not self._began:
-            grads = list(cut.whole.views(self._accumulate(grads)))
-            used |= sum(1 << index for index in self._shown)
+            self.unreduced.add(grads, used)
+            grads, used = list(self.unreduced.views), sum(1 << index for index in self.unreduced.grads)
         self.used |= used
         adding = self._begin()
         assert self._reduced is not None
@@ -125,7 +171,7 @@ class Gradient:
         self.wait()
         if not self._began:
             return []
-        self.unreduced, self._shown, self._hidden = None, {}, False
+        self.unreduced = None
         used = [index for index in range(len(self._params)) if self.used >> index & 1]
         self.used, self._began = 0, False
         views = self._views()
@@ -159,7 +205,9 @@ class Gradient:
         self._reduced = None
 
     def is_unreduced(self, param: torch.Tensor) -> bool:
-        return any(param.grad is shown for shown in self._shown.values())
+        return self.unreduced is not None and any(
+            param.grad is grad for grad in self.unreduced.grads.values()
+        )
 
     def _reduce_dtype(self) -> torch.dtype:
         precision, dtype = self._options.mixed_precision, self._params[0].dtype
@@ -186,9 +234,6 @@ class Gradient:
             changed = hook(flat)
             flat = flat if changed is None else changed
         return list(span.views(flat))
-
-    def _for_params(self, span: Span, flat: torch.Tensor) -> list[torch.Tensor]:
-        return span.views(flat) if self._options.use_orig_params else [flat]
 
     def _views(self) -> list[torch.Tensor]:
         assert self._reduced is not None
@@ -245,36 +290,3 @@ class Gradient:
         if scratch is not None:
             self._pool.give(scratch, done)
         return done
-
-    def _accumulate(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        """Add `grads` to `unreduced`, after taking each `.grad` off its param and into that.
-
-        Autograd may yet give a param the gradient of its piece, from a penalty in the loss.
-        """
-        cut = self._cut
-        if self.unreduced is None:
-            self.unreduced = torch.zeros(
-                cut.whole.numel, dtype=self._reduce_dtype(), device=self._pool.device
-            )
-        whole = self.unreduced
-        shard = whole[cut.before.numel : cut.before.numel + cut.own.numel]
-        for index, (param, view) in enumerate(
-            zip(self._params, self._for_params(cut.whole, whole), strict=True)
-        ):
-            grad, param.grad = param.grad, None
-            if grad is not None and grad is self._shown.get(index):
-                if grad.data_ptr() != view.data_ptr():
-                    grad.data = view.copy_(grad)
-                continue
-            if not self._hidden and self._shown.pop(index, None) is not None:
-                view.zero_()
-            if grad is not None:
-                # Already averaged. Only this rank adds it, so scale it up for the average to come.
-                piece = self._for_params(cut.own, shard)[index]
-                piece.add_(grad.detach().to(piece), alpha=cut.layout.world_size)
-                self._shown[index] = view
-        self._hidden = True
-        pairs = [pair for pair in zip(cut.whole.views(whole), grads, strict=True) if pair[1] is not None]
-        if pairs:
-            torch._foreach_add_(*zip(*pairs, strict=True))
-        return whole

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _torch, clip, compiling, methods
+from . import _torch, clip, compiling, watching
 from .bindings import Placeholder
 from .capture import Capture
 from .flat_param import FlatParamHandle, handle_of, optimizer_params
@@ -113,7 +113,7 @@ def _holding(grad: torch.Tensor) -> torch.Tensor:
 
 def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     RUNTIME.settle()
-    methods.stop_watching()
+    watching.stop()
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if _FITTING.get(optimizer) != len(params):
         check_fit(optimizer, params)

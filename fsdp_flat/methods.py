@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import inspect
-import re
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from . import _torch, bindings
-from .flat_param import handle_of
+from . import _torch, bindings, watching
 from .precision import Conversion
 from .runtime import RUNTIME, Frame
 from .unit import Unit
@@ -35,8 +33,8 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
         RUNTIME.exit(frame, failed=True)
         raise
     finally:
-        if _Watched.pieces and frame.running.depth <= 1 and not bindings.RESCUERS:
-            stop_watching()
+        if watching.WATCHED and frame.running.depth <= 1 and not bindings.RESCUERS:
+            watching.stop()
     RUNTIME.exit(frame, output=output)
     if conversion is not None:
         conversion.write_back()
@@ -103,13 +101,13 @@ class _OnDemand:
         self._nesting = RUNTIME.depth, _torch.saved_tensor_hooks()
 
     def __enter__(self) -> None:
-        _Watched.start(self._unit)
+        watching.start(self._unit.family)
         bindings.RESCUERS.append(self._gather)
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         bindings.RESCUERS.pop()
         if not bindings.RESCUERS and RUNTIME.depth == len(self._frames):
-            stop_watching()
+            watching.stop()
         with contextlib.ExitStack() as stack:
             for frame in self._frames:
                 stack.push(functools.partial(_leave, frame, kind is not None))
@@ -136,53 +134,7 @@ def _units(unit: Unit) -> Iterator[Unit]:
         yield from _units(child)
 
 
-class _Watched(nn.Parameter):
-    """A piece, while code runs that may take it for the whole weight.
-
-    Computing with it gathers its unit, or is refused. Writing it, or going through `.data`, acts on
-    the piece.
-    """
-
-    pieces: ClassVar[list[nn.Parameter]] = []
-    _ON_THE_PIECE = re.compile(
-        r"(.*[^_]_|__i(add|sub|mul|div|truediv|pow)__|__setitem__|\..*=|.*_like|new_.*|is_.*|register_.*"
-        r"|detach|data_ptr|untyped_storage|storage_offset|stride|__repr__|__format__)"
-    )
-
-    @classmethod
-    def start(cls, unit: Unit) -> None:
-        handles = [handle for handle in unit.family if handle.use_orig_params and not handle.summoned]
-        for param in (param for handle in handles for param in handle.params):
-            if type(param) is nn.Parameter:
-                param.__class__ = cls
-                cls.pieces.append(param)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = bindings.operation_name(func), kwargs or {}
-        if not (bindings.describes(name) or cls._ON_THE_PIECE.fullmatch(name)):
-            args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs))
-        with _torch.without_torch_function():
-            return func(*args, **kwargs)
-
-    def _whole(self) -> torch.Tensor:
-        handle = handle_of(self)
-        shown = handle.bindings() if handle else None
-        if handle is None or shown is None:
-            return self
-        index = handle.index_of(self)
-        if not shown.rescue():
-            raise bindings.not_here(handle.names[index])
-        return shown.current()[index]  # type: ignore[return-value]
-
-
 def reach_into(unit: Unit, found: object) -> None:
     """A forward that takes a parameter or a module from another unit must not compute with pieces."""
     if isinstance(found, nn.Parameter | nn.Module) and RUNTIME.depth:
-        _Watched.start(unit)
-
-
-def stop_watching() -> None:
-    """Let pieces be pieces again, as an optimizer needs."""
-    while _Watched.pieces:
-        _Watched.pieces.pop().__class__ = nn.Parameter
+        watching.start(unit.family)

@@ -4,7 +4,7 @@ import collections
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from . import _torch
 from .api import BackwardPrefetch
 from .comm import Transport
 from .flat_param import FlatParamHandle
+from .reductions import Reductions
 from .tape import Call, Tape
 from .unit import Unit
 
@@ -101,9 +102,7 @@ class Backward(Pass):
         self._cursors: dict[Tape, int] = {}  # how many of a tape's events are still to be replayed
         self._awake: dict[Call, list[tuple[FlatParamHandle, list[torch.Tensor]]]] = {}  # and what each bound
         self._families: dict[int, list[FlatParamHandle]] = {}
-        self._reduced: dict[FlatParamHandle, None] = {}
-        self._touched: set[FlatParamHandle] = set()
-        self._reductions: list[Iterator[None]] = []
+        self._reductions = Reductions()
 
     def wake(self, tape: Tape, call: Call) -> None:
         self._replay(tape, len(tape.events) if call.ended is None else call.ended)
@@ -114,8 +113,7 @@ class Backward(Pass):
         late = self._cursors.get(tape, len(tape.events)) <= call.began
         self._replay(tape, call.began + 1)
         for handle, each in grads:
-            self._touched.add(handle)
-            handle.gradient.add(each)
+            self._reductions.add(handle, each)
         grads.clear()  # the reduction decides how long they live
         if late:
             self._retire(call, call.trained)
@@ -124,43 +122,27 @@ class Backward(Pass):
 
     def finish(self) -> list[nn.Parameter]:
         """Bring every unit to rest, and return the parameters that got a gradient."""
-        for tape in sorted(self._cursors, key=lambda each: -each.serial):
-            self._replay(tape, 0)
+        self._replay_newer(-1)
         for call in list(self._awake):
             self._retire(call, call.trained)
         for family in self._families.values():  # held back by `no_sync`, in a unit not called since
-            for handle in family:
-                if (
-                    handle.gradient.unreduced is not None
-                    and handle.gradient.sync
-                    and handle not in self._reduced
-                ):
-                    self._reduce(handle)
-        while self._reductions:
-            self._advance()
+            for handle in filter(self._reductions.is_overdue, family):
+                self._reduce(handle)
+        self._reductions.wait()
         self.release()
-        self._close()
-        for handle in self._touched.difference(self._reduced):
-            handle.gradient.reveal()
-        return [param for handle in self._reduced for param in handle.gradient.publish()]
+        return self._reductions.publish(self._epochs, f"finished {self.action}")
 
     def abandon(self) -> list[Callable[[], object]]:
         for call in list(self._awake):
             self._sleep(call)
-        for handle in self._touched:
-            handle.gradient.abandon()
-        owed = super().abandon()
-        owed += [lambda steps=steps: list(steps) for steps in self._reductions]
-        return owed + [handle.gradient.wait for handle in self._reduced]
+        owed = self._reductions.abandon()
+        return super().abandon() + owed
 
     def _replay(self, tape: Tape, position: int) -> None:
         """Replay the tape's events from where it stands back to `position`, inclusive."""
         cursors = self._cursors
         if len(cursors) > 1 or tape not in cursors:
-            for newer in sorted(
-                (t for t in cursors if cursors[t] and t.serial > tape.serial), key=lambda t: -t.serial
-            ):
-                self._replay(newer, 0)
+            self._replay_newer(tape.serial)
             if tape not in cursors:
                 cursors[tape] = len(tape.events)
                 self.opened |= tape.opened
@@ -177,6 +159,12 @@ class Backward(Pass):
             elif call.needs_weights:
                 self._wake(call)
                 self._prefetch(tape, at, BackwardPrefetch.BACKWARD_PRE)
+
+    def _replay_newer(self, serial: int) -> None:
+        """Finish the tapes that were recorded after this one, the newest first."""
+        newer = [tape for tape, left in self._cursors.items() if left and tape.serial > serial]
+        for tape in sorted(newer, key=lambda each: -each.serial):
+            self._replay(tape, 0)
 
     def _wake(self, call: Call) -> None:
         if call.awake:
@@ -209,8 +197,7 @@ class Backward(Pass):
             if any(map(operator.is_not, grads, itertools.repeat(None))):
                 for leaf in leaves:
                     leaf.grad = None
-                self._touched.add(handle)
-                handle.gradient.add(grads)
+                self._reductions.add(handle, grads)
         for use in call.uses:
             use.handle.holders -= 1
 
@@ -240,47 +227,11 @@ class Backward(Pass):
 
     def _reduce(self, handle: FlatParamHandle) -> None:
         gradient = handle.gradient
-        self._touched.add(handle)
         self.join(handle.transport)
         if not gradient.sync and gradient.follower is None:
-            handle.transport.channel.note(f"held back the gradients of {handle.label} under no_sync")
-            gradient.keep()
+            self._reductions.hold_back(handle)
             return
         for transport in gradient.shards, gradient.replicas:
             if transport is not None:
                 self.join(transport)
-        self._reduced[handle] = None
-        if not gradient.shards.has_room():
-            self._advance()  # the units before have had this one's backward to arrive in
-        steps = gradient.reduce(handle.label)
-        if gradient.follower is not None:
-            steps = gradient.follower(steps)
-        next(steps)
-        self._reductions.append(steps)
-
-    def _advance(self) -> None:
-        for steps in list(self._reductions):
-            if next(steps, True):
-                self._reductions.remove(steps)
-
-    def _close(self) -> None:
-        """Close each transport, learning on the way which parameters any rank used."""
-        members: dict[Transport, list[FlatParamHandle]] = {transport: [] for transport in self._epochs}
-        replicas: dict[Transport, list[FlatParamHandle]] = collections.defaultdict(list)
-        for handle in self._reduced:
-            members[handle.gradient.shards].append(handle)
-            if handle.gradient.replicas is not None:
-                replicas[handle.gradient.replicas].append(handle)
-        shards = [
-            (transport, handles)
-            for transport, handles in members.items()
-            if handles or transport not in replicas
-        ]
-        for transport, handles in *shards, *replicas.items():
-            bits = 0
-            for handle in reversed(handles):
-                bits = bits << len(handle.params) | handle.gradient.used
-            bits = transport.close(f"finished {self.action}", bits)
-            for handle in handles:
-                handle.gradient.used = bits & (1 << len(handle.params)) - 1
-                bits >>= len(handle.params)
+        self._reductions.start(handle)

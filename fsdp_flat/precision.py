@@ -69,7 +69,8 @@ class Conversion:
         theirs = {id(made): value for value, made, _ in self._made}
         for value, made, version in self._made:
             if isinstance(made, torch.Tensor):
-                if version is not None and made._version != version and not made.requires_grad:
+                trains = value.is_leaf and value.requires_grad  # autograd lets nothing write to those
+                if version is not None and made._version != version and not trains:
                     value.copy_(made)
             elif isinstance(made, list):
                 value[:] = [theirs.get(id(item), item) for item in made]

@@ -138,8 +138,10 @@ class Runtime:
             handle.gradient.calls += running.trains
             frame.handles.append(handle)
             running.join(handle.transport)
-            handle.transport.channel.note(f"ran {unit.label}")
-            running.unshard(handle, handle.compute_dtype(full_precision))
+            dtype = handle.compute_dtype(full_precision)
+            changed = "" if dtype is handle.wrapped_dtype else f" in {dtype}"
+            handle.transport.channel.note(f"ran {unit.label}{changed}")
+            running.unshard(handle, dtype)
         if handles and unit.lookahead:
             self._prefetch(running, unit)
         summoned = [handle for handle in unit.handles if handle.summoned]
@@ -171,9 +173,10 @@ class Runtime:
     def _capture(self, tape: Tape, unit: Unit, handles: list[FlatParamHandle], lowered: bool) -> Capture:
         uses, full_precision = [], unit.full_precision
         for handle in handles:
-            uses.append(
-                Use(handle, handle.compute_dtype(full_precision), handle.trainable(), handle.versions())
-            )
+            trainable = handle.trainable()
+            if trainable != handle.wrapped_trainable:
+                handle.transport.channel.note(_frozen(handle, trainable))
+            uses.append(Use(handle, handle.compute_dtype(full_precision), trainable, handle.versions()))
         kind = BlockCapture if unit.topology.beside else Capture
         return kind(self, tape, tape.begin(unit, uses, lowered))
 
@@ -257,6 +260,14 @@ class Runtime:
                 self._owed += backward.abandon()
             if self._backward is None:
                 self._callback = None
+
+
+def _frozen(handle: FlatParamHandle, trainable: tuple[bool, ...]) -> str:
+    """The words by which ranks compare what they train."""
+    if len(set(trainable)) == 1:
+        return f"had {'unfrozen' if trainable[0] else 'frozen'} {handle.label}"
+    names = [f"`{name}`" for name, trains in zip(handle.names, trainable, strict=True) if not trains]
+    return f"had frozen {', '.join(names)}"
 
 
 class _NoBackward(torch.autograd.Function):

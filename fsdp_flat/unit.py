@@ -6,6 +6,7 @@ from torch import nn
 
 from .flat_param import FlatParamHandle
 from .options import Options
+from .overrides import unit_modules
 from .precision import Buffers
 from .topology import Topology
 
@@ -42,6 +43,8 @@ class Unit:
             self.lookahead += options.forward_prefetch + (not options.limit_all_gathers)
         # Handles hold their bindings weakly.
         self._bindings = [handle.bindings() for handle in self.handles]
+        for bindings in filter(None, self._bindings):
+            bindings.find_references(each for _, each in unit_modules(module))
         for child in children:
             child.is_root = False
 

@@ -705,3 +705,14 @@ def test_generator_and_discriminator():
         torch.testing.assert_close(script(model, critic), script(plain, plain_critic))
 
     for_each_setting(check)
+
+
+@distributed
+def test_freezing_between_forward_and_backward():
+    def work(model, step):
+        value = loss(model, step=step)
+        model.blocks[1].requires_grad_(False)
+        value.backward()
+        model.blocks[1].requires_grad_(True)
+
+    same_training(work)

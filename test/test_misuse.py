@@ -531,3 +531,38 @@ def test_forward_that_writes_to_its_parameters(write):
 
     for_each_setting(check)
     for_each_setting(check, transports=["auto"], sharding_strategy=ShardingStrategy.NO_SHARD)
+
+
+# Plain modules inside a flat unit
+
+
+@distributed
+def test_removing_a_parameter_from_a_flat_one():
+    assert_refused(lambda model: setattr(model.head, "bias", None), ShardedError, "cannot be removed", FLAT)
+
+
+@distributed
+def test_casting_part_of_a_flat_parameter():
+    def misuse(model):
+        model.blocks[0].norm.double()
+        try:
+            loss(model)
+        finally:
+            model.blocks[0].norm.float()
+
+    assert_refused(misuse, RuntimeError, r"`blocks.0.norm.weight` is now torch.float64", FLAT)
+
+
+@distributed
+def test_functional_call_is_not_ignored():
+    def misuse(model):
+        torch.func.functional_call(model, {"head.bias": torch.ones(3)}, batch())
+
+    def check(plain, model):
+        optimizer = sgd(model)
+        with pytest.raises(RuntimeError, match="was replaced"):
+            misuse(model)
+        train(plain), train(model, optimizer=optimizer)
+        assert_same_params(model, plain)
+
+    for_each_setting(check, transports=["shm"])

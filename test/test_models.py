@@ -5,8 +5,18 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from common import WIDTH, Block, MixedNet, Net, TiedNet, batch
-from replica import FLAT, ORIG, average, backward, for_each_setting, same_script, same_training, train
+from common import WIDTH, Block, MixedNet, Net, TiedNet, batch, seeded, shard
+from replica import (
+    FLAT,
+    ORIG,
+    average,
+    backward,
+    for_each_setting,
+    same_script,
+    same_training,
+    train,
+    trains_on,
+)
 from torch import nn
 from torch.nn.utils import parametrizations, prune, rnn
 
@@ -392,3 +402,30 @@ def test_data_loader_with_forked_workers():
         train(model, lambda model, step: model(next(batches)).square().mean().backward())
 
     same_script(script, modes=ORIG)
+
+
+class Referring(Net):
+    """Reaches weights through plain containers, and reads an attribute of one."""
+
+    def __init__(self):
+        super().__init__()
+        self.listed, self.named = [self.head.weight], {"stem": self.stem.bias}
+        self.head.bias.gain = 0.5
+
+    def forward(self, x):
+        out = super().forward(x + self.named["stem"]) + self.listed[0].sum(1)
+        return out * getattr(self.head.bias, "gain", 1)
+
+
+@distributed
+def test_references_to_parameters_and_attributes_on_them():
+    same_training(make=Referring)
+
+
+@distributed
+def test_wrapping_under_inference_mode():
+    for orig in False, True:
+        plain, net = seeded(), seeded()
+        with torch.inference_mode():
+            model = shard(net, use_orig_params=orig, transport="p2p")
+        trains_on(plain, model)

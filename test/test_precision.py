@@ -238,3 +238,20 @@ def test_casts_after_wrapping(transport, use_orig_params):
     x = batch(dtype=torch.float16)
     torch.testing.assert_close(model(x), plain(x), rtol=0, atol=0)
     assert_same_params(model, plain, rtol=0, atol=0)
+
+
+@distributed
+def test_in_place_edit_of_a_cast_input_reaches_the_caller_with_its_graph():
+    class Adding(nn.Linear):
+        def forward(self, x, total):
+            total.add_(super().forward(x))
+
+    plain = seeded(lambda: Adding(WIDTH, 3)).bfloat16()
+    model = FSDP(seeded(lambda: Adding(WIDTH, 3)), mixed_precision=MixedPrecision(torch.bfloat16))
+    want, got = torch.zeros(5, 3, dtype=torch.bfloat16), torch.zeros(5, 3)
+    plain(batch(0).bfloat16(), want)
+    model(batch(0), got)
+    torch.testing.assert_close(got, want.float())
+    want.sum().backward()
+    got.sum().backward()
+    assert_same_grads(model, plain, check_dtype=False)

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
-from common import Block, Net, batch, loss, pair, seeded, shard, whole_params
+from common import TRANSPORTS, Block, Net, batch, loss, pair, seeded, shard, whole_params
 from expecttest import assert_expected_inline
 from replica import ORIG, backward, for_each_setting, refused, same_training, sgd, trains_on
 from torch import nn
@@ -230,7 +230,10 @@ def test_error_text():
     _, model = pair(Routed)
     with pytest.raises(OutOfStepError) as caught:
         step(model, (0, 2) if dist.get_rank() == 1 else (0, 1))
-    assert_expected_inline(str(caught.value), """The ranks are out of step: ranks 0, 2 ran `blocks.1` of model 1, while rank 1 ran `blocks.2` of model 1. All ranks must make the same calls, and run the same units in the same order, on the same number of batches.""")
+    assert_expected_inline(
+        str(caught.value),
+        """The ranks are out of step: ranks 0, 2 ran `blocks.1` of model 1, while rank 1 ran `blocks.2` of model 1. All ranks must make the same calls, and run the same units in the same order, on the same number of batches.""",
+    )
 
 
 @pytest.mark.parametrize("name", ["order", "no_sync", "evaluation", "save", "exception_in_backward"])
@@ -251,3 +254,26 @@ def test_groups_whose_ranks_pass_messages_on():
             assert_out_of_step(plain, model, *DETOURS[name], culprit=3)
 
     for_each_setting(check, Routed, ORIG)
+
+
+@distributed
+def test_ranks_that_cast_differently_after_wrapping():
+    dtype = [torch.float16, torch.bfloat16][dist.get_rank()]
+    for options in (
+        *({"transport": each} for each in TRANSPORTS),
+        {"sharding_strategy": ShardingStrategy.NO_SHARD},
+    ):
+        model = shard(seeded(), **options).to(dtype)
+        with pytest.raises(OutOfStepError, match=r"rank 0 ran .* in torch.float16, .* in torch.bfloat16"):
+            model(batch(dtype=dtype)).sum().backward()
+
+
+@distributed
+def test_one_rank_freezes_a_parameter_after_wrapping():
+    for transport in TRANSPORTS:
+        plain, model = pair(use_orig_params=True, transport=transport)
+        model.head.bias.requires_grad_(dist.get_rank() == 0)
+        with pytest.raises(OutOfStepError, match=r"rank 1 had frozen `head.bias`"):
+            loss(model)
+        model.head.bias.requires_grad_(True)
+        trains_on(plain, model)

@@ -3,17 +3,20 @@
 Ranks go through numbered rounds. In each, a rank says what it has done since the last one. A round
 is posted without waiting and collected later, so it doubles as the signal that data is ready. A
 closed socket shows a dead rank at once.
+
+Ranks get back in step like this. One that raises an exception posts that as its round (`fail`), and
+collects it only in its next call (`recover`), so that no wait can hide the exception. Whoever
+collects a round whose journals differ voids all open rounds, begins a new epoch, and posts whether
+the mismatch took it by surprise. A rank that failed raises again only if some rank was surprised.
 """
 
 import collections
 import contextlib
 import functools
 import itertools
-import marshal
 import os
 import select
 import socket
-import struct
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -21,10 +24,9 @@ from typing import Any, NoReturn
 
 from ..errors import OutOfStepError, RankError, RankLostError
 from .links import stages
+from .messages import NOTICE, Inbox, encode
 
-_LENGTH = struct.Struct("<I")
 _OUT_OF_STEP = "The ranks are out of step: "
-_NOTICE = -1  # in place of an epoch: the sender has given up, and says why
 _CHANNELS: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 #: The round in which this rank said that it had failed, and whether it knew of a mismatch by then.
 _FAILURES: "dict[Channel, tuple[Round, bool]]" = {}
@@ -55,43 +57,6 @@ class Round:
         return next(value for value, ranks in self.values.items() if ranks >> rank & 1)
 
 
-class _Inbox:
-    """The messages that have come from one peer."""
-
-    def __init__(self, peer: int, link: socket.socket) -> None:
-        self.peer, self.link = peer, link
-        self.messages: collections.deque[tuple[Any, ...]] = collections.deque()
-        self.closed = False
-        self.notice: tuple[str, bool] | None = None
-        self._partial = b""
-
-    def read(self) -> None:
-        try:
-            data = self.link.recv(1 << 16)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        self.closed = not data
-        data, at = self._partial + data, 0
-        while at + _LENGTH.size <= len(data):
-            end = at + _LENGTH.size + _LENGTH.unpack_from(data, at)[0]
-            if end > len(data):
-                break
-            message = marshal.loads(data[at + _LENGTH.size : end])  # from a peer that knew our token
-            if message[0] == _NOTICE:
-                self.notice = message[1:]
-            else:
-                self.messages.append(message)
-            at = end
-        self._partial = data[at:]
-
-    def has(self, epoch: int) -> bool:
-        while self.messages and self.messages[0][0] < epoch:
-            self.messages.popleft()
-        return bool(self.messages)
-
-
 class Channel:
     """With no links it is a channel for one rank, on which every round passes at once."""
 
@@ -108,7 +73,7 @@ class Channel:
         self.epoch = 0
         self._rank, self._global_rank, self._timeout = rank, global_rank, timeout
         self._outgoing = list(outgoing.values())
-        self._inboxes = [_Inbox(peer, link) for peer, link in incoming.items()]
+        self._inboxes = [Inbox(peer, link) for peer, link in incoming.items()]
         by_peer = {inbox.peer: inbox for inbox in self._inboxes}
         self._stages = [
             ([outgoing[(rank + d) % size] for d in stage], [by_peer[(rank - d) % size] for d in stage])
@@ -170,10 +135,7 @@ class Channel:
             _FAILURES[self] = self.post(action), mismatched
 
     def _recover(self, failure: Round, mismatched: bool) -> bool:
-        """Whether this rank has yet to be told of a mismatch.
-
-        Ranks that all failed, if at different places, have had their exception and simply go on.
-        """
+        """Whether this rank has yet to be told of a mismatch."""
         with contextlib.suppress(RankLostError):  # the next round raises it again
             try:
                 self.collect(failure)
@@ -260,8 +222,11 @@ class Channel:
                 current.merge(*inbox.messages.popleft()[1:])
         if len(current.journals) == 1:
             self._open.popleft().done = True
-            return
-        self.last_mismatch = self._explain(current.journals)
+        else:
+            self._begin_epoch(self._explain(current.journals))
+
+    def _begin_epoch(self, mismatch: str) -> None:
+        self.last_mismatch = mismatch
         self._close_adopted()
         error = OutOfStepError(self.last_mismatch)
         for voided in self._open:
@@ -274,7 +239,7 @@ class Channel:
         if surprised:
             self._tell_neighbours()
 
-    def _await(self, sources: list[_Inbox], action: str, grace: float) -> None:
+    def _await(self, sources: list[Inbox], action: str, grace: float) -> None:
         def missing() -> list[int]:
             late = [inbox for inbox in sources if not inbox.has(self.epoch)]
             # A rank that has said its part of this round and then left has done no harm yet.
@@ -288,7 +253,7 @@ class Channel:
         for descriptor, _ in self._poll.poll(seconds * 1000):
             self._watched[descriptor]()
 
-    def _read(self, inbox: _Inbox) -> None:
+    def _read(self, inbox: Inbox) -> None:
         inbox.read()
         self._notice = self._notice or inbox.notice
         if inbox.closed:
@@ -300,8 +265,7 @@ class Channel:
             self._adopted.pop().close()
 
     def _send(self, links: Iterable[socket.socket], message: tuple[Any, ...]) -> None:
-        body = marshal.dumps(message)
-        data = _LENGTH.pack(len(body)) + body
+        data = encode(message)
         for link in links:
             rest, deadline = data, None
             while rest:
@@ -331,7 +295,7 @@ class Channel:
             if channel._outgoing and not channel._lost:
                 channel._lost = reason
                 with contextlib.suppress(RankError):
-                    channel._send(channel._outgoing, (_NOTICE, reason, died))
+                    channel._send(channel._outgoing, (NOTICE, reason, died))
         raise RankLostError(reason)
 
     def _explain(self, journals: dict[tuple[str, ...], int]) -> str:
