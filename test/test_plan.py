@@ -46,6 +46,18 @@ class Wide(nn.Module):
         return self.head(self.blocks(self.stem(x)))
 
 
+class Tied(Wide):
+    """As in a language model, the first and the last layer share the largest weight."""
+
+    def __init__(self, width=512):
+        super().__init__(width)
+        self.stem = nn.Embedding(5 * width, width)
+        self.head.weight = self.stem.weight
+
+    def forward(self, x):
+        return nn.functional.linear(self.blocks(self.stem(x.long())[0]), self.head.weight, self.head.bias)
+
+
 def memory(name, file="status"):
     return 1024 * int(re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self", file).read_text())[1])
 
@@ -58,13 +70,13 @@ def memory_held():
     return held
 
 
-def train_and_measure(options):
+def train_and_measure(make, options):
     """What the system counts for this rank between steps, and how far a backward goes above that."""
     ctypes.CDLL(None).mallopt(-3, 1 << 15)  # M_MMAP_THRESHOLD: a freed tensor goes back to the system
     torch.backends.mkldnn.enabled = False  # it keeps memory for each shape of matrix
     for width in 8, 512:  # the first pays for whatever is set up once
         before = memory_held()
-        model = FSDP(Wide(width), auto_wrap_policy="auto", **options)
+        model = FSDP(make(width), auto_wrap_policy="auto", **options)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for _ in range(3):
             optimizer.zero_grad()
@@ -77,27 +89,28 @@ def train_and_measure(options):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's count of a process's memory")
 @pytest.mark.parametrize(
-    ("world_size", "strategy", "options"),
+    ("make", "world_size", "strategy", "options"),
     [
-        (2, FULL, {"transport": "shm"}),
-        (3, FULL, {"transport": "shm", "mixed_precision": BF16}),
-        (3, FULL, {"transport": "p2p", "forward_prefetch": True}),
-        (2, GRAD_OP, {"transport": "p2p", "mixed_precision": BF16}),
-        (2, FULL, {"transport": "collective", "backward_prefetch": None}),
-        (2, NO_SHARD, {}),
-        (4, HYBRID, {"transport": "p2p"}),
+        (Wide, 2, FULL, {"transport": "shm"}),
+        (Wide, 3, FULL, {"transport": "shm", "mixed_precision": BF16}),
+        (Wide, 3, FULL, {"transport": "p2p", "forward_prefetch": True}),
+        (Wide, 2, GRAD_OP, {"transport": "p2p", "mixed_precision": BF16}),
+        (Wide, 2, FULL, {"transport": "collective", "backward_prefetch": None}),
+        (Wide, 2, NO_SHARD, {}),
+        (Wide, 4, HYBRID, {"transport": "p2p"}),
+        (Tied, 2, FULL, {"transport": "p2p"}),
     ],
 )
-def test_the_prediction_is_within_5_percent_of_a_real_run(world_size, strategy, options):
+def test_the_prediction_is_within_5_percent_of_a_real_run(make, world_size, strategy, options):
     per_host = 2 if strategy is HYBRID else world_size
     with torch.device("meta"):
-        predicted = plan(Wide(), world_size, device="cpu", ranks_per_host=per_host, **options).strategies[
+        predicted = plan(make(), world_size, device="cpu", ranks_per_host=per_host, **options).strategies[
             strategy
         ]
     measured = run(
         train_and_measure,
         world_size,
-        args=[options | {"sharding_strategy": strategy, "use_orig_params": world_size == 3}],
+        args=[make, options | {"sharding_strategy": strategy, "use_orig_params": world_size == 3}],
         env={"LOCAL_WORLD_SIZE": str(per_host)},
     )
     held, extra = (sum(each) / world_size for each in zip(*measured, strict=True))

@@ -90,6 +90,8 @@ class _Handle:
     computed: int
     reduced: int
     grad: int
+    #: What a tied weight adds in backward: a second gradient, and the sum of the two.
+    summing: int
     holders: int = 0
     gathered: list[Buffer] | None = None
 
@@ -107,6 +109,7 @@ class _Handle:
             computed=numel * flat.itemsize(low),
             reduced=numel * flat.itemsize(precision.reduce_dtype, low),
             grad=numel * flat.itemsize(low if precision.keep_low_precision_grads else None),
+            summing=2 * flat.tied * flat.itemsize(low),
         )
 
     @property
@@ -175,15 +178,18 @@ class _DryRun:
         awake = 0
         for at in reversed(range(len(tape))):
             unit, begins = tape[at]
-            whole = sum(handle.computed * handle.ranks for handle in self._of(unit) if handle.trains)
-            awake += -whole if begins else whole
-            self.whole_gradients = max(self.whole_gradients, awake + self._kept)
+            trained = [handle for handle in self._of(unit) if handle.trains]
+            whole = sum(handle.computed * handle.ranks for handle in trained)
             if begins:
+                summing = max((handle.summing for handle in trained), default=0)
+                self.whole_gradients = max(self.whole_gradients, awake + self._kept + summing)
+                awake -= whole
                 self._leave(unit, reshard=True)
-                for handle in self._of(unit):
-                    if handle.trains and first_call[handle] == at:
+                for handle in trained:
+                    if first_call[handle] == at:
                         self._reduce(handle)
             else:
+                awake += whole
                 self._enter(unit)
             moment = BackwardPrefetch.BACKWARD_POST if begins else BackwardPrefetch.BACKWARD_PRE
             if unit.settings.backward_prefetch is moment:

@@ -10,7 +10,7 @@ from ..api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from ..flat_param import layout_for
 from ..layout import Layout
 from ..selection import select_units
-from ..survey import named_modules, survey
+from ..survey import Claim, named_modules, survey
 from ..unit import wrappers_in
 
 
@@ -46,6 +46,13 @@ class Flat:
 
     params: list[nn.Parameter]
     settings: Settings
+    #: The elements of the largest parameter that several modules share.
+    tied: int
+
+    @classmethod
+    def of(cls, claims: list[Claim], settings: Settings) -> "Flat":
+        tied = max((claim.param.numel() for claim in claims if len(claim.slots) > 1), default=0)
+        return cls([claim.param for claim in claims], settings, tied)
 
     def layout(self, world_size: int) -> Layout:
         return layout_for(self.params, world_size, self.settings.precision.param_dtype)
@@ -94,7 +101,7 @@ def find_units(
         given = arguments | selected.get(unit.module, {})
         island = unit.module is not model and isinstance(unit.module, exempt)
         settings = Settings.of(given | {"mixed_precision": None} if island else given)
-        own = [Flat([claim.param for claim in claims], settings) for claims in unit.flat_params()]
+        own = [Flat.of(claims, settings) for claims in unit.flat_params()]
         flat_of.update({id(param): flat for flat in own for param in flat.params})
         node = nodes[unit.module] = Node(unit.name, type(unit.module).__name__, settings, own)
         node.flats = list(dict.fromkeys([*own, *(flat_of[id(claim.param)] for claim in unit.borrowed)]))
