@@ -7,8 +7,9 @@ TORCH := torch==2.13.0
 
 .PHONY: test lint example bench test-gpu bench-gpu
 
+# The ranks of these tests are forked, which a process that has touched a GPU cannot be. See test-gpu.
 test: $(STAMP)
-	$(BIN)/python -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(STAMP)
 	$(BIN)/ruff check .

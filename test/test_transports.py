@@ -84,3 +84,13 @@ def test_the_pool_leaves_a_buffer_to_a_tensor_that_still_uses_it():
     kept = first.flat(torch.float32, 16)[:4]
     pool.give(first, None)
     assert pool.take(64).memory.data_ptr() != kept.data_ptr()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@distributed
+def test_ranks_that_cast_differently_never_read_each_others_bytes(transport):
+    model = shard(seeded(), transport=transport).to([torch.half, torch.bfloat16][dist.get_rank()])
+    with pytest.raises(OutOfStepError, match="had cast"), FSDP.summon_full_params(model):
+        pass
+    with pytest.raises(OutOfStepError, match="had cast"):
+        model.state_dict()
