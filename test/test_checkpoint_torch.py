@@ -201,6 +201,8 @@ def test_keys_that_only_one_rank_has_are_refused():
 def test_torchs_family_refuses_flat_parameters():
     with pytest.raises(ShardedError, match=r"fsdp_flat\.checkpoint"):
         theirs.get_state_dict(*trained(Net))
+    with pytest.raises(ShardedError, match="are frozen"):
+        theirs.get_model_state_dict(shard(MixedNet()), options=StateDictOptions(ignore_frozen_params=True))
 
 
 @pytest.mark.parametrize("orig", [False, True])

@@ -117,7 +117,8 @@ def write(path: Path, state: dict[str, Any], group: Group) -> Metadata | None:
     writer = _Writer(path)
     try:
         # Under NCCL the plans travel on the current device. On the CPU this does nothing.
-        with torch.accelerator.device_index(group.device.index), config.patch("save.compute_crc32", True):
+        device = torch.accelerator.device_index(group.device.index)
+        with device, config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
             dcp.save(state, storage_writer=writer, process_group=group.process_group)
     except dcp.CheckpointException as error:  # which `except Exception` would miss
         rank, (cause, _) = min(error.failures.items())

@@ -4,6 +4,7 @@ from typing import Any
 
 from .. import api
 from ..api import StateDictSettings, StateDictType
+from ..errors import ShardedError
 from ..unit import Unit
 from . import _torch
 from .ranks import groups_of, is_first
@@ -32,6 +33,11 @@ def checked(state_dict_type: Any, config: Any = None, optim_config: Any = None) 
 def model_form(settings: StateDictSettings, units: list[Unit]) -> Form:
     if options := _torch.running_options("_get_model_state_dict"):
         # torch's `get_state_dict` sets the form for its own FSDP only.
+        if options.ignore_frozen_params and not all(unit.options.use_orig_params for unit in units):
+            raise ShardedError(
+                "torch's get_state_dict cannot tell which parts of a flat parameter are frozen. Use that of "
+                "fsdp_flat.checkpoint, or wrap with use_orig_params=True."
+            )
         if options.full_state_dict:
             alone = options.cpu_offload and not options.ignore_frozen_params  # whose keys it removes
             return form_for(api.FullStateDictConfig(options.cpu_offload, rank0_only=alone), units)
