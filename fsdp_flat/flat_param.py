@@ -70,6 +70,7 @@ class FlatParamHandle:
         self.gradient = Gradient(self.cut, self.params, options, topology)
         #: What construction has compared between the ranks. A call that finds otherwise tells them.
         self.wrapped_dtype, self.wrapped_trainable = self.compute_dtype(), self.trainable()
+        self._wrapped_shard_dtype = self.dtype
 
         #: How many units of this size may be gathered ahead of their turn.
         self.lookahead = self.transport.lookahead(self.cut.own.numel * self.dtype.itemsize)
@@ -129,6 +130,11 @@ class FlatParamHandle:
         if self.use_orig_params:
             return [param.detach() for param in self.params]
         return self.cut.own.views(self.params[0].detach())
+
+    def note_cast(self) -> None:
+        """Before ranks exchange pieces: have the next round compare any cast made since wrapping."""
+        if (dtype := self.params[0].dtype) != self._wrapped_shard_dtype:
+            self.transport.channel.note(f"had cast {self.label} to {dtype}")
 
     def adopt(self) -> None:
         """Bring moved parameters back, on the ranks that `Transport.open` has told to.

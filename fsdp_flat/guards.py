@@ -6,6 +6,7 @@ They are installed when the first model is wrapped, and change nothing for other
 import contextlib
 import functools
 import inspect
+import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -24,7 +25,9 @@ from .sharded_grad_scaler import ShardedGradScaler
 from .tensor_parallel import split_groups
 
 #: By name, which covers other libraries' versions, such as the Adafactor of transformers.
-_NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "LBFGS"}
+_NEED_WHOLE_TENSORS = re.compile(
+    r"(?i:adafactor|muon|lbfgs|shampoo|galore|novograd)|(Lamb|LAMB|Lars|LARS|SOAP|CAME)(?![a-z])"
+)
 #: How many parameters each optimizer had when it was found to fit.
 _FITTING: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.WeakKeyDictionary()
 _WRAPPERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -192,10 +195,16 @@ def _callers() -> Iterator[object]:
         frame = frame.f_back
 
 
+def needs_whole_tensors(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is known to go wrong on shards. Those of `fsdp_flat.optim` keep whole tensors."""
+    kinds = () if hasattr(optimizer, "owner_of") else type(optimizer).__mro__
+    return any(_NEED_WHOLE_TENSORS.search(kind.__name__) for kind in kinds)
+
+
 def _check_shard(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, param: torch.Tensor) -> None:
     if hasattr(optimizer, "owner_of"):  # one of `fsdp_flat.optim`, which keeps whole tensors
         return
-    if any(kind.__name__ in _NEED_WHOLE_TENSORS for kind in type(optimizer).__mro__):
+    if needs_whole_tensors(optimizer):
         # LBFGS also steers by the loss, which differs between replicas.
         groups = (
             handle.topology.groups

@@ -566,3 +566,14 @@ def test_functional_call_is_not_ignored():
         assert_same_params(model, plain)
 
     for_each_setting(check, transports=["shm"])
+
+
+@distributed
+def test_optimizers_are_known_by_the_words_of_their_names():
+    model = shard(Net(), use_orig_params=True)
+    backward(model, 0)
+    for name in "FusedLAMB", "Lars", "MuonWithAuxAdam", "GaLoreAdamW":
+        with refused(model, RuntimeError, f"{name} needs whole tensors"):
+            type(name, (torch.optim.SGD,), {})(model.parameters()).step()
+    for name in "LambdaSGD", "ScalarsSGD":
+        type(name, (torch.optim.SGD,), {})(model.parameters()).step()
