@@ -334,3 +334,11 @@ def test_settings():
         FSDP.get_state_dict_type(model)
     with pytest.raises(RuntimeError, match="must be a ShardedStateDictConfig"):
         FSDP.set_state_dict_type(model, SHARDED, FullStateDictConfig())
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@distributed
+def test_ranks_that_cast_differently_get_an_error(transport):
+    model = shard(Net(), transport=transport).to(torch.half if dist.get_rank() else torch.bfloat16)
+    with pytest.raises(RuntimeError, match="had cast"):
+        model.state_dict()

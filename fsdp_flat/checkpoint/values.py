@@ -50,23 +50,20 @@ def export(
     """Values for tensors that are cut like the handle's parameters. All ranks must call it."""
     device = form.device(handle)
     split = blocks_of(handle) is not None
-    if split and form.kind is Kind.WHOLE:
-        with handle.transport.assemble(pieces, handle.cut, dtype, action) as blocks:
-            return [copy_to(device, joined(handle, index, block)) for index, block in enumerate(blocks)]
     if handle.transport.group.size == 1 and not split:
         if form.kind is Kind.WHOLE:
             return [copy_to(device, piece) for piece in pieces]
         return [p.cpu() if p is not None and form.to_cpu else p for p in pieces]
-    if form.kind is Kind.PIECES or split:
+    if form.kind is Kind.PIECES or (form.kind is Kind.ROWS and split):
         return [
             None if piece is None else as_value(handle, index, piece.cpu() if form.to_cpu else piece)
             for index, piece in enumerate(pieces)
         ]
-    with handle.transport.assemble(pieces, handle.cut, dtype, action) as wholes:
-        if form.kind is Kind.WHOLE:
-            return [copy_to(device, whole) for whole in wholes]
-
-        return _as_dtensors(handle, wholes, form.to_cpu)
+    handle.note_cast()
+    with handle.transport.assemble(pieces, handle.cut, dtype, action) as blocks:
+        if form.kind is Kind.ROWS:
+            return _as_dtensors(handle, blocks, form.to_cpu)
+        return [copy_to(device, joined(handle, index, block)) for index, block in enumerate(blocks)]
 
 
 def copy_to(device: torch.device | None, tensor: torch.Tensor | None) -> torch.Tensor | None:
