@@ -47,11 +47,11 @@ def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor
     present = [grad for each in by_groups.values() for grad in each.grads if grad is not None]
     dtypes = {grad.dtype for grad in present} or {torch.float32}
     dtype = functools.reduce(torch.promote_types, dtypes).to_real()
-    device = next((each.device for each in (*present[:1], *by_groups.values())), torch.device("cpu"))
+    if not by_groups:
+        return torch.zeros(())
+    device = present[0].device if present else next(iter(by_groups.values())).device
     # torch takes the norm of each parameter's norm, so for order 0 it counts parameters.
     norms = [each.norms().to(device) for each in by_groups.values()]
-    if not norms:
-        return torch.zeros(())
     return torch.linalg.vector_norm(torch.cat(norms), norm_type).to(dtype)
 
 

@@ -15,7 +15,8 @@ class P2PTransport(Transport):
     name = "p2p"
     _in_flight = 0  # bytes of reductions
 
-    def lookahead(self, nbytes: int) -> int:
+    @staticmethod
+    def lookahead(nbytes: int) -> int:
         # A small unit computes for less time than a message takes to arrive.
         return max(1, min(_MOST_AHEAD, BATCH_BYTES // max(1, nbytes)))
 
