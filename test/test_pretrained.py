@@ -174,3 +174,19 @@ def test_any_range_of_a_file_reads_as_safetensors_wrote_it(tmp_path_factory, sha
     stored = read_headers(path)["tensor"]
     assert stored.shape == tensor.shape
     torch.testing.assert_close(torch.cat(list(stored.chunks(start, stop))), tensor.view(-1)[start:stop])
+
+
+@distributed
+def test_ignored_modules_and_compiled_blocks_get_their_weights(tmp_path):
+    plain = llama()
+    folder = saved(plain, tmp_path)
+    module = empty(folder)
+    layers = module.model.layers
+    layers[1] = torch.compile(layers[1], backend="eager")
+    model = shard_pretrained(module, folder, ignored_modules=[layers[0].mlp])
+    with torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(lm_loss(model, 0), lm_loss(plain, 0))
+
+    layers[0].mlp.to("meta")
+    with pytest.raises(ValueError, match="no memory to load into"):
+        load_pretrained(model, folder)

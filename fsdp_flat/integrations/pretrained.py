@@ -48,14 +48,18 @@ def shard_pretrained(
     if wrappers_in(model):
         raise ValueError("The model is wrapped already. Load into it with load_pretrained.")
     folder, base = _folder(source), _base_model(model)
-    sources, optional = _sources(model, read_headers(folder / _WEIGHTS), strict)
-    check_fit(model.state_dict(keep_vars=True), sources, optional)
-    _untie_what_differs(model, sources)
-    _initialise_the_rest(model, sources)
+    with PlainView(model, "shard_pretrained") as view:  # torch.compile adds a level to names
+        sources, optional = _sources(view.module, read_headers(folder / _WEIGHTS), strict)
+        check_fit(view.module.state_dict(keep_vars=True), sources, optional)
+        _untie_what_differs(view.module, sources)
+        _initialise_the_rest(view.module, sources)
     if base.can_generate() and (folder / "generation_config.json").is_file():
         base.generation_config = GenerationConfig.from_pretrained(folder)
     defaults: dict[str, Any] = {"auto_wrap_policy": "auto"}
     wrapper = FullyShardedDataParallel(model, param_init_fn=_give_zeros, **defaults | options)
+    for tensor in *wrapper.parameters(), *wrapper.buffers():
+        if tensor.is_meta:  # wrapping has ignored it
+            _give_memory(tensor, torch.empty_like(tensor, device=wrapper.compute_device))
     with PlainView(wrapper, "shard_pretrained") as view:
         load_pieces(view, sources, optional)
     return wrapper
@@ -190,11 +194,7 @@ def _initialise_the_rest(model: nn.Module, sources: dict[str, Source]) -> None:
     for names in tied_names(tensors):
         tensor = tensors[names[0]]
         if tensor.is_meta and sources.keys().isdisjoint(names):
-            values = torch.full_like(tensor, _unset(tensor.dtype), device="cpu")
-            is_param = isinstance(tensor, nn.Parameter)
-            torch.utils.swap_tensors(
-                tensor, nn.Parameter(values, tensor.requires_grad) if is_param else values
-            )
+            _give_memory(tensor, torch.full_like(tensor, _unset(tensor.dtype), device="cpu"))
             fresh[names[0]] = tensor
         else:
             tensor._is_hf_initialized = True  # transformers leaves these alone
@@ -209,6 +209,12 @@ def _initialise_the_rest(model: nn.Module, sources: dict[str, Source]) -> None:
                 f"`{name}` is not in the checkpoint, and the model's _init_weights gives it no values. Set "
                 "it before shard_pretrained."
             )
+
+
+def _give_memory(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """The tensor keeps its identity, and so its ties."""
+    is_param = isinstance(tensor, nn.Parameter)
+    torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_param else values)
 
 
 def _unset(dtype: torch.dtype) -> float:

@@ -162,6 +162,11 @@ def _plan(
         found = [name for name in names if name in sources]
         if not found or not target.numel():
             continue
+        if target.is_meta:
+            raise ValueError(
+                f"`{found[0]}` is on the meta device, so it has no memory to load into. Give its module "
+                "some with to_empty, or start the model with shard_pretrained."
+            )
         for name in found[1:]:
             if not same_values(sources[found[0]], sources[name], start, start + target.numel()):
                 raise ValueError(

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, Trainer
 
 from ..clip import clip_grad_norm, total_norm
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
+from ..guards import needs_whole_tensors
 from ..optim import WholeOptimizer
 from .model_methods import saves_adapters
 from .plain_view import PlainView, overriding
@@ -73,9 +74,8 @@ class ShardedTrainer(Trainer):
         module = self.sharded_model.module  # such an optimizer is built on the pieces
         if self.optimizer is None:
             optimizer = super().create_optimizer(module)
-            kind = type(optimizer)
-            if kind.__name__ in ("Adafactor", "Muon") and not isinstance(optimizer, WholeOptimizer):
-                self.optimizer = WholeOptimizer(kind, optimizer.param_groups, **optimizer.defaults)
+            if needs_whole_tensors(optimizer):
+                self.optimizer = WholeOptimizer(type(optimizer), optimizer.param_groups, **optimizer.defaults)
         return self.optimizer
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
