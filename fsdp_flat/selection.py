@@ -8,7 +8,16 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .api import MixedPrecision
+
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+def full_precision_classes(precision: MixedPrecision) -> tuple[type[nn.Module], ...]:
+    """The classes that mixed precision leaves out. Under any policy their modules are units of their own."""
+    return (
+        tuple(precision._module_classes_to_ignore) if precision.param_dtype or precision.buffer_dtype else ()
+    )
 
 
 def select_units(

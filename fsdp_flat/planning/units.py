@@ -9,7 +9,7 @@ from torch import nn
 from ..api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy, expect
 from ..flat_param import layout_for
 from ..layout import Layout
-from ..selection import select_units
+from ..selection import full_precision_classes, select_units
 from ..survey import Claim, named_modules, survey
 from ..unit import wrappers_in
 
@@ -90,10 +90,7 @@ def find_units(
     for name, param in model.named_parameters():
         if isinstance(param, nn.parameter.UninitializedParameter):
             raise ValueError(f"`{name}` belongs to a lazy module. Run one forward before planning.")
-    precision = Settings.of(arguments).precision
-    exempt = (
-        tuple(precision._module_classes_to_ignore) if precision.param_dtype or precision.buffer_dtype else ()
-    )
+    exempt = full_precision_classes(Settings.of(arguments).precision)
     selected = {} if policy is None else select_units(model, policy, *ignored, arguments, always=exempt)
     nodes: dict[nn.Module, Node] = {}
     flat_of: dict[int, Flat] = {}
