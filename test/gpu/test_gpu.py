@@ -14,6 +14,8 @@ from common import Net, assert_same_params, batch, loss, seeded, shard
 
 from fsdp_flat import CPUOffload, FullOptimStateDictConfig, ShardingStrategy, StateDictType, streams
 from fsdp_flat import FullyShardedDataParallel as FSDP
+from fsdp_flat.checkpoint import load_checkpoint, save_checkpoint
+from fsdp_flat.optim import Adafactor
 from fsdp_flat.streams import Lane
 from fsdp_flat.testing import run
 
@@ -199,5 +201,25 @@ def test_devices_of_gathered_optimizer_state(kind, backend, world_size):
             resumed.load_state_dict(FSDP.optim_state_dict_to_load(model, resumed, gathered))
             for param in model.parameters():
                 torch.testing.assert_close(resumed.state[param], optimizer.state[param], atol=0, rtol=0)
+
+    on_ranks(body, kind, backend, world_size)
+
+
+@on_gpu_and_cpu
+@pytest.mark.parametrize(("backend", "world_size"), [("nccl", 1), ("gloo", 2)])
+def test_whole_tensor_optimizer_resumes_from_a_folder_and_from_the_host(kind, backend, world_size, tmp_path):
+    def body(device):
+        plain = seeded()
+        reference = torch.optim.Adafactor(plain.parameters())
+        for run_number in range(2):
+            model = shard(seeded(), device_id=device, use_orig_params=True)
+            optimizer = Adafactor(model.parameters())
+            if run_number:
+                load_checkpoint(tmp_path, model, optimizer)
+                model.offload(optimizer)
+            scripts.train(plain, reference)
+            scripts.train(model, optimizer)
+            save_checkpoint(tmp_path, model, optimizer)
+        assert_same_params(model, plain, atol=1e-4, rtol=0, check_device=False)
 
     on_ranks(body, kind, backend, world_size)
