@@ -238,6 +238,15 @@ class Clipping(torch.optim.Adam):
         super().step()
 
 
+class Counting(torch.optim.SGD):
+    """Like D-Adaptation, it keeps a total that does not act in the first steps."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["total"] = sum(param.grad.norm() for param in group["params"])
+        super().step()
+
+
 class TakingTurns(torch.optim.SGD):
     """Like the distributed versions of Muon, it takes all ranks to hold the same parameters."""
 
@@ -256,7 +265,7 @@ class Noisy(torch.optim.SGD):
 @distributed
 def test_an_optimizer_that_mixes_parameters_is_refused():
     plain, model = pair(use_orig_params=True)
-    for kind in functools.partial(Clipping, limit=10.0), TakingTurns:
+    for kind in functools.partial(Clipping, limit=10.0), Counting, TakingTurns:
         with pytest.raises(ValueError, match="by the values or gradients of others"):
             WholeOptimizer(kind, model.parameters())
     first, *rest = model.parameters()

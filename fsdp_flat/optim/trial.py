@@ -39,7 +39,7 @@ def check_independent(build: Build, samples: list[Sample], name: str) -> None:
             stacklevel=2,
         )
         return
-    if not all(map(torch.equal, first, disturbed)):
+    if len(first) != len(disturbed) or not all(map(torch.equal, first, disturbed)):
         raise ValueError(
             f"{name} updates a parameter by the values or gradients of others, or of other ranks, but each "
             "rank would give it only some. If it clips by a global norm, turn that off and call "
@@ -48,7 +48,7 @@ def check_independent(build: Build, samples: list[Sample], name: str) -> None:
 
 
 def _run(build: Build, samples: list[Sample], watched: int, other_size: float) -> list[torch.Tensor]:
-    """The values and state of the watched parameter of each pair, after some steps."""
+    """After some steps: the values and state of each pair's watched parameter, and the groups' numbers."""
     generator, device = torch.Generator().manual_seed(0), samples[0][1].param.device
 
     def draw(seat: Seat, place: int) -> torch.Tensor:
@@ -74,4 +74,10 @@ def _run(build: Build, samples: list[Sample], watched: int, other_size: float) -
             with torch.no_grad():
                 optimizer.step()
     found = [each for pair in pairs for each in (pair[watched], *optimizer.state[pair[watched]].values())]
-    return [each.detach().nan_to_num() for each in found if isinstance(each, torch.Tensor)]
+    # A total that is kept here may take many steps to reach the parameters.
+    found += [value for group in optimizer.param_groups for value in group.values()]
+    return [
+        torch.as_tensor(each).detach().nan_to_num()
+        for each in found
+        if isinstance(each, torch.Tensor | float)
+    ]
