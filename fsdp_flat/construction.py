@@ -21,7 +21,7 @@ from .flat_param import FlatParamHandle, handle_of, layout_for
 from .options import Options
 from .precision import Buffers
 from .runtime import RUNTIME
-from .selection import select_units
+from .selection import full_precision_classes, select_units
 from .survey import Claim, UnitSurvey, join_names, named_modules, survey
 from .topology import Topology, build_topology, choose_device, given_groups
 from .unit import Unit, UnitModule, wrappers_in
@@ -88,9 +88,7 @@ def _select(
     ignored: tuple[set[nn.Module], set[nn.Parameter]],
 ) -> dict[nn.Module, Options]:
     """The inner units and their options, children first."""
-    precision = root.mixed_precision
-    lowered = precision.param_dtype is not None or precision.buffer_dtype is not None
-    exempt = tuple(precision._module_classes_to_ignore) if lowered else ()
+    exempt = full_precision_classes(root.mixed_precision)
     selected = {}
     for unit, given in select_units(module, policy, *ignored, arguments, always=exempt).items():
         if unknown := given.keys() - arguments.keys():

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..api import BackwardPrefetch, ShardingStrategy
 from ..comm import _P2P_MOST_RANKS
-from ..comm.p2p import _MOST_AHEAD
+from ..comm.p2p import P2PTransport
 from ..comm.transport import BATCH_BYTES
 from ..options import _HYBRID, _RESHARDING
 from ..pool import Buffer, Pool
@@ -114,7 +114,7 @@ class _Handle:
 
     @property
     def lookahead(self) -> int:
-        return max(1, min(_MOST_AHEAD, BATCH_BYTES // self.stored)) if self.transport == "p2p" else 1
+        return P2PTransport.lookahead(self.stored) if self.transport == "p2p" else 1
 
 
 def estimate(
