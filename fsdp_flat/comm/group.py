@@ -96,12 +96,14 @@ class Group:
         """Wait for a gloo collective. Gloo notices the death of a neighbour only, so keep watch."""
         lost_at = None
         while True:
+            began = time.monotonic()
             try:
-                done = work.is_completed()
                 work.wait(_POLL)
                 return
             except RuntimeError as error:
-                if done:
+                # Early, so not the poll's timeout. `is_completed` would say so too, but it keeps the GIL
+                # while it takes the work's lock, and under the profiler gloo's thread does the reverse.
+                if time.monotonic() - began < _POLL.total_seconds() / 2:
                     self.blame(error, action)
             if report := self.channel.find_loss(action, 0):
                 lost_at = lost_at or time.monotonic()
