@@ -5,14 +5,16 @@ moves whenever the rank waits on its channel. On a busy CPU that beats waking a 
 """
 
 import collections
+import contextlib
 import select
 import socket
+import sys
 from collections.abc import Callable
 
 from . import links
 from .group import Group
 
-_CACHED_BYTES = 2**18
+_CACHED_BYTES = 2**19
 
 
 class Wire:
@@ -28,6 +30,10 @@ class Wire:
         # Over a network, bytes left with the kernel travel while this rank computes. Within a host
         # they would only go cold, so there they are passed in portions that stay in the cache.
         self._portion = _CACHED_BYTES if sending and group.one_host else None
+        if self._portion and sys.platform == "linux":
+            # Loopback has no congestion, and BBR would pace it all the same. Anyone may choose Reno.
+            with contextlib.suppress(OSError):  # a sandbox's kernel may have no such option
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._transfers: collections.deque[memoryview] = collections.deque()
 
     def add(self, data: memoryview) -> None:
