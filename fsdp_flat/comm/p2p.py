@@ -5,7 +5,7 @@ import torch
 from ..layout import Cut
 from ..pool import Buffer
 from ..streams import Event
-from .transport import BATCH_BYTES, Pending, Tensors, Transport, average, fill_outbox
+from .transport import BATCH_BYTES, Pending, Tensors, Transport, fill_outbox, start_average
 from .wires import Wires
 
 _MOST_AHEAD = 4
@@ -34,10 +34,11 @@ class P2PTransport(Transport):
         shards = boxes.chunks(nbytes, 2 * peers)
         pending = self._swap(shards[:peers], shards[peers:], f"reduced the gradients of {unit}")
         self._in_flight = self._in_flight * self.has_room() + peers * nbytes
+        average = start_average(out, grads, cut, dtype, boxes, [at * numel for at in range(peers, 2 * peers)])
 
         def finish() -> None:
             pending()
-            average(out, grads, cut, dtype, boxes, [index * numel for index in range(peers, 2 * peers)])
+            average()
             self.pool.give(boxes, None)
 
         return finish

@@ -17,7 +17,7 @@ from ..pool import Buffer, Pool
 from .channel import Channel, Round
 from .group import Group
 from .segments import Segments, forget_writes, prefault, rounded
-from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, average, fill_outbox
+from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, fill_outbox, start_average
 
 
 @dataclass(eq=False)
@@ -180,7 +180,7 @@ class ShmTransport(Transport):
         starts = [
             start + peer * outbox + (rank - (rank > peer)) * numel for peer in range(size) if peer != rank
         ]
-        return self._slots.written(lambda: average(out, grads, cut, dtype, slot, starts))
+        return self._slots.written(start_average(out, grads, cut, dtype, slot, starts))
 
     def _new_slots(self) -> _Slots:
         return _Slots(self._segments, self.channel, self.group.size * BATCH_BYTES)

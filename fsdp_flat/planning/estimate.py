@@ -11,7 +11,7 @@ from torch import nn
 from ..api import BackwardPrefetch, ShardingStrategy
 from ..comm import _P2P_MOST_RANKS
 from ..comm.p2p import P2PTransport
-from ..comm.transport import BATCH_BYTES
+from ..comm.transport import BATCH_BYTES, averages_directly
 from ..options import _HYBRID, _RESHARDING
 from ..pool import Buffer, Pool
 from .units import Flat, Node, Settings
@@ -252,7 +252,8 @@ class _DryRun:
             boxes = [self._take(shard + others) for _ in range(1 + self._on_cpu)]
         else:
             boxes = [self._take(2 * others)] if handle.transport == "p2p" else []
-            self._kept += handle.computed * handle.ranks if others else 0
+            direct = averages_directly(shard) and handle.computed == shard
+            self._kept += handle.computed * handle.ranks if others and direct else 0
         if handle.transport == "shm":
             slot = handle.ranks, self._turn
             self._slots[slot] = max(self._slots[slot], self._batched)
