@@ -24,12 +24,15 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 #: Whether the running backward reaches a node. Raises for a leaf that `autograd.grad` asks for.
 will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+#: Tells the running backward from those around it, as under a reentrant checkpoint.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 
 _NO_LABEL = contextlib.nullcontext()
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def in_func_transform() -> bool:

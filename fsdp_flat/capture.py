@@ -32,11 +32,11 @@ class Capture:
         #: Whether the call has saved anything for backward.
         self.saved = False
         self._by_storage: dict[int, Use] = {}
-        self._first_node = _torch.next_node_number()
         outer = _torch.saved_tensor_hooks()
         enclosing = getattr(outer and outer[0], "__self__", None)
         #: Someone else's hooks around this call, such as a checkpoint's.
         self._outer: Any = enclosing._outer if isinstance(enclosing, Capture) else outer
+        call.saved_elsewhere = self._outer is not None
 
     def weights(self) -> list[Sequence[torch.Tensor]]:
         """For each use, the tensors that forward computes with. Their gradients come back here."""
@@ -69,7 +69,7 @@ class Capture:
         """One more sign of the call, for a checkpoint whose inputs are keywords or in a closure."""
         for each in output if type(output) is tuple else (output,):
             node = each.grad_fn if isinstance(each, torch.Tensor) else None
-            if node is not None and _torch.node_number(node) >= self._first_node:
+            if node is not None and _torch.node_number(node) >= self.call.first_node:
                 node.register_prehook(self._wake)
 
     def _wake(self, _: Any) -> None:

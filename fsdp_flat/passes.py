@@ -100,6 +100,7 @@ class Backward(Pass):
         super().__init__("a backward")
         self._newest = Tape(set(), []).serial  # later tapes are recomputations
         self._cursors: dict[Tape, int] = {}  # how many of a tape's events are still to be replayed
+        self._found_in: dict[Tape, int] = {}  # the id of the backward, which may be a nested one
         self._awake: dict[Call, list[tuple[FlatParamHandle, list[torch.Tensor]]]] = {}  # and what each bound
         self._families: dict[int, list[FlatParamHandle]] = {}
         self._reductions = Reductions()
@@ -119,6 +120,28 @@ class Backward(Pass):
             self._retire(call, call.trained)
         else:
             self._replay(tape, call.began)
+
+    def catch_up(self) -> None:
+        """Before a recomputation, pass the calls that began after the node that asks for it.
+
+        A rank that used none of such a call's weights has had no sign of its beginning.
+        """
+        if self.depth or (node := _torch.running_node()) is None:
+            return
+        number, backward_id = _torch.node_number(node), _torch.backward_id()
+        # A checkpoint that works through hooks recomputes from any of its nodes, before its calls are done.
+        within_checkpoint = _torch.saved_tensor_hooks() is not None
+        for tape, cursor in list(self._cursors.items()):
+            # Each thread numbers its own nodes, and an accelerator recomputes on another than forward's.
+            for at in reversed(range(cursor if self._found_in[tape] == backward_id else 0)):
+                call = tape.events[at]
+                if call.first_node <= number:
+                    if at == call.began:
+                        break
+                elif within_checkpoint and call.saved_elsewhere:
+                    break
+                elif at == call.began:
+                    self._replay(tape, at)
 
     def finish(self) -> list[nn.Parameter]:
         """Bring every unit to rest, and return the parameters that got a gradient."""
@@ -144,7 +167,7 @@ class Backward(Pass):
         if len(cursors) > 1 or tape not in cursors:
             self._replay_newer(tape.serial)
             if tape not in cursors:
-                cursors[tape] = len(tape.events)
+                cursors[tape], self._found_in[tape] = len(tape.events), _torch.backward_id()
                 self.opened |= tape.opened
                 self._families[id(tape.family)] = tape.family
                 if tape.serial > self._newest:

@@ -71,7 +71,9 @@ class Runtime:
     def enter(self, unit: Unit, inputs: Any) -> Frame:
         """Gather and bind the unit's weights. The caller must `exit` the frame."""
         if _torch.in_backward():
-            running: Pass = self._running_backward()
+            backward = self._running_backward()
+            backward.catch_up()
+            running: Pass = backward
         elif self._forward is not None:
             running = self._forward
             if running.thread != threading.get_ident():

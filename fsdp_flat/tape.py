@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from . import _torch
 from .flat_param import FlatParamHandle
 from .unit import Unit
 
@@ -40,6 +41,10 @@ class Call:
         #: Its two places on the tape.
         self.began = began
         self.ended: int | None = None
+        #: Autograd's nodes from this number on were made after the call began.
+        self.first_node = _torch.next_node_number()
+        #: Whether someone else's hooks, such as a checkpoint's, took what it saved.
+        self.saved_elsewhere = False
         self.trained = [use.handle for use in uses if True in use.trainable]
         #: The handles that are reduced when the replay has passed this call.
         self.reduces: list[FlatParamHandle] = []

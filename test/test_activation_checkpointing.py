@@ -12,6 +12,7 @@ from common import (
     TiedNet,
     assert_same_grads,
     backward_both,
+    batch,
     loss,
     seeded,
     shard,
@@ -144,3 +145,26 @@ def test_with_activation_offloading(reentrant):
     plain, model = seeded(), by_hand(seeded(), wrapper)
     backward_both(plain, model)
     assert_same_grads(model, plain)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@distributed
+def test_a_later_unit_whose_weights_one_rank_left_unused(transport, reentrant):
+    class Optional(Block):
+        def forward(self, x, rank):
+            return super().forward(x) if rank else x * 2
+
+    class Checkpointed(Net):
+        def __init__(self):
+            super().__init__(depth=1)
+            self.later = Optional()
+
+        def forward(self, x, rank):
+            # The root's last operation in the checkpoint is what asks for the recomputation.
+            x = checkpoint(lambda y: self.blocks[0](y).tanh(), self.stem(x), use_reentrant=reentrant)
+            return self.head(self.later(x, rank))
+
+    def loss(model, rank, step):
+        return model(batch(rank, step), rank).square().mean()
+
+    assert_matches_plain(Checkpointed, loss, wrap=functools.partial(shard, transport=transport), steps=2)

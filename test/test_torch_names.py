@@ -142,3 +142,22 @@ def test_a_func_transform_is_noticed():
     torch.func.vmap(lambda x: seen.append(_torch.in_func_transform()) or x)(torch.ones(1))
     assert seen == [True]
     assert not _torch.in_func_transform()
+
+
+def test_a_nested_backward_has_its_own_id_and_running_node():
+    def look(_):
+        seen.append((_torch.backward_id(), _torch.running_node()))
+
+    def nest(_):
+        look(None)
+        inner.backward()
+
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    outer, inner = leaf * 2, leaf * 3
+    outer.grad_fn.register_prehook(nest)
+    inner.grad_fn.register_prehook(look)
+    outer.backward()
+    ids, nodes = zip(*seen, strict=True)
+    assert len(set(ids)) == 2
+    assert nodes == (outer.grad_fn, inner.grad_fn)
+    assert _torch.running_node() is None
