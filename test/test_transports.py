@@ -1,6 +1,7 @@
 """The transports at sizes that take their other paths: batches, large shards, full socket buffers."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import OutOfStepError
+from fsdp_flat.comm.shm import ONE_SLOT_BYTES
 from fsdp_flat.pool import Pool
 from fsdp_flat.testing import distributed, run
 from fsdp_flat.wrap import ModuleWrapPolicy
@@ -41,6 +43,17 @@ def test_gradients_match_for_any_mix_of_unit_sizes(transport, widths, world_size
             assert_same_grads(model, plain)
 
     run(train, world_size)
+
+
+@distributed(3)
+def test_large_units_take_turns_in_one_slot():
+    plain, model = wide_pair([2100, 2100, 2100, 64, 64], "shm")
+    if dist.get_rank() == 1:  # so the others reach the next unit while it has the slot still to read
+        model[1].register_full_backward_pre_hook(lambda *_: time.sleep(0.1))
+    backward_both(plain, model)
+    assert_same_grads(model, plain)
+    slots = model._unit.topology.shards._slots._buffers
+    assert [slot.nbytes >= ONE_SLOT_BYTES for slot in slots if slot].count(True) == 1
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

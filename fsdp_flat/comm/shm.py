@@ -19,6 +19,9 @@ from .group import Group
 from .segments import Segments, forget_writes, prefault, rounded
 from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, fill_outbox, start_average
 
+#: A batch this large waits for the one before to be read, which costs less than a second slot is worth.
+ONE_SLOT_BYTES = 2**25
+
 
 @dataclass(eq=False)
 class _SharedShard(Shard):
@@ -72,8 +75,11 @@ class _Slots:
         buffer, nbytes = self._buffers[self._turn], rounded(nbytes)
         if self._used and not (self.filling and buffer is not None and self._used + nbytes <= buffer.nbytes):
             self.finish()
-            buffer = self._buffers[self._turn]
+        if nbytes >= ONE_SLOT_BYTES:
+            self._channel.agree(action)
+            self.rewind()
         self._channel.note(action)
+        buffer = self._buffers[self._turn]
         if buffer is None or buffer.nbytes < nbytes:
             region = self._segments.allocate(max(nbytes, 2 * self._batch_bytes))
             buffer = self._buffers[self._turn] = Buffer(region.shared)
