@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -26,6 +27,7 @@ __all__ = [
     "Transport",
     "any_rank",
     "backends_of",
+    "choose_transport",
     "group_for",
     "recover",
     "transport_for",
@@ -38,7 +40,13 @@ _P2P_MOST_RANKS = 16
 
 def transport_for(group: Group, name: str, device: torch.device) -> Transport:
     """The group's transport of that name. All ranks must make the call together."""
-    name = _choose(group, name, device)
+
+    def obstacle() -> str | None:
+        return found if isinstance(found := segments_for(group), str) else None
+
+    if group.process_group is None and name == "collective":
+        name = "auto"
+    name = choose_transport(name, group.size, device.type, _plain_tcp(group, device), obstacle)
     if name == "shm":
         # Kept for good: its slots are state that the ranks must agree on.
         if ShmTransport not in group.cache:
@@ -50,25 +58,27 @@ def transport_for(group: Group, name: str, device: torch.device) -> Transport:
     return live.get((name, device)) or live.setdefault((name, device), kind(group, pool_for(device)))
 
 
-def _choose(group: Group, name: str, device: torch.device) -> str:
-    if name == "collective" and group.process_group is not None:
+def choose_transport(
+    name: str, ranks: int, device_type: str, plain_tcp: bool, obstacle: Callable[[], str | None]
+) -> str:
+    """What a request for `name` comes to. `obstacle` says what keeps the ranks from sharing memory."""
+    if name == "collective":
         return name
-    if device.type != "cpu":
-        return "local" if group.size == 1 else "collective"
-    if name == "p2p" and group.size > 1:
-        if not _plain_tcp(group, device):
+    if device_type != "cpu":
+        return "local" if ranks == 1 else "collective"
+    if name == "p2p" and ranks > 1:
+        if not plain_tcp:
             raise ValueError(
                 "transport='p2p' needs a process group whose CPU backend is gloo over plain TCP."
             )
         return name
-    segments = segments_for(group)
-    if isinstance(segments, Segments):
+    if (reason := obstacle()) is None:
         return "shm"
-    if group.size == 1:
+    if ranks == 1:
         return "local"
     if name == "shm":
-        raise ValueError(f"transport='shm' cannot be used, because {segments}. Use 'auto' or 'p2p'.")
-    return "p2p" if _plain_tcp(group, device) and group.size <= _P2P_MOST_RANKS else "collective"
+        raise ValueError(f"transport='shm' cannot be used, because {reason}. Use 'auto' or 'p2p'.")
+    return "p2p" if plain_tcp and ranks <= _P2P_MOST_RANKS else "collective"
 
 
 def _plain_tcp(group: Group, device: torch.device) -> bool:

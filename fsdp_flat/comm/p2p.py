@@ -33,7 +33,9 @@ class P2PTransport(Transport):
         fill_outbox(boxes, grads, cut, dtype)
         shards = boxes.chunks(nbytes, 2 * peers)
         pending = self._swap(shards[:peers], shards[peers:], f"reduced the gradients of {unit}")
-        self._in_flight = self._in_flight * self.has_room() + peers * nbytes
+        if not self.has_room():  # so those before were finished first
+            self._in_flight = 0
+        self._in_flight += peers * nbytes
         average = start_average(out, grads, cut, dtype, boxes, [at * numel for at in range(peers, 2 * peers)])
 
         def finish() -> None:

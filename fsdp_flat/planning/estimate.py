@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ..api import BackwardPrefetch, ShardingStrategy
-from ..comm import _P2P_MOST_RANKS
+from ..comm import choose_transport
 from ..comm.p2p import P2PTransport
+from ..comm.shm import ONE_SLOT_BYTES
 from ..comm.transport import BATCH_BYTES, averages_directly
 from ..options import _HYBRID, _RESHARDING
 from ..pool import Buffer, Pool
@@ -32,21 +33,12 @@ class Cluster:
 
     def transport_for(self, ranks: int) -> str:
         """What the wrapper would choose for a shard group of this size."""
-        if self.device != "cpu":
-            if self.transport in ("shm", "p2p"):
-                raise ValueError(
-                    f"transport={self.transport!r} is for the CPU, but device is {self.device!r}."
-                )
-            return "collective" if ranks > 1 else "local"
-        if ranks > 1 and self.transport in ("p2p", "collective"):
-            return self.transport
-        if ranks <= self.ranks_per_host:
-            return "shm"
-        if self.transport == "shm":
-            raise ValueError(
-                "transport='shm' needs all ranks on one host: ranks_per_host must be world_size."
-            )
-        return "p2p" if ranks <= _P2P_MOST_RANKS else "collective"
+        if self.device != "cpu" and self.transport in ("shm", "p2p"):
+            raise ValueError(f"transport={self.transport!r} is for the CPU, but device is {self.device!r}.")
+        apart = ranks > self.ranks_per_host
+        obstacle = "it needs all ranks on one host, and ranks_per_host is less" if apart else None
+        name = self.transport if ranks > 1 else "auto"
+        return choose_transport(name, ranks, self.device, True, lambda: obstacle)
 
 
 @dataclass(frozen=True)
@@ -255,6 +247,8 @@ class _DryRun:
             direct = averages_directly(shard) and handle.computed == shard
             self._kept += handle.computed * handle.ranks if others and direct else 0
         if handle.transport == "shm":
+            if others * handle.ranks >= ONE_SLOT_BYTES:
+                self._turn = 0
             slot = handle.ranks, self._turn
             self._slots[slot] = max(self._slots[slot], self._batched)
         self._reductions.append([boxes, mean] if handle.replicas > 1 else [boxes + mean])
