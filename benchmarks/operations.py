@@ -1,12 +1,19 @@
 """Time everything around the training step against FSDP1 and FSDP2, each through its own interface.
 
 A contender that cannot do an operation on CPU ranks is shown as "-", with its error below the table.
+Construction is timed in new processes, as a program meets it: beside other models it would depend on
+whose freed memory the heap happens to hold.
 """
 
 import contextlib
 import copy
+import gc
+import itertools
+import math
 import statistics
 import tempfile
+import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -30,6 +37,7 @@ from torch.distributed import fsdp as torch_fsdp
 from torch.distributed.checkpoint import state_dict as torch_state
 
 import fsdp_flat
+import fsdp_flat.testing
 
 FULL = torch_state.StateDictOptions(full_state_dict=True)
 
@@ -62,7 +70,9 @@ class Wrapped:
 
     def clipping(self) -> Callable[[], object]:
         self.model(*self.batch).backward()
-        return partial(self.clip, 1.0)
+        norm = float(self.clip(math.inf))
+        limits = (norm * 0.9**call for call in itertools.count(1))  # so that every call has to scale
+        return lambda: self.clip(next(limits))
 
     def summon_full_params(self) -> Callable[[], object]:
         return partial(self.summon, with_grads=False)
@@ -110,7 +120,7 @@ class Wrapped:
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return self.model.no_sync()
 
-    def clip(self, max_norm: float) -> object:
+    def clip(self, max_norm: float) -> torch.Tensor:
         return self.model.clip_grad_norm_(max_norm)
 
     def summon(self, with_grads: bool) -> None:
@@ -146,7 +156,7 @@ class Composable(Wrapped):
         yield
         self.model.set_requires_gradient_sync(True)
 
-    def clip(self, max_norm: float) -> object:
+    def clip(self, max_norm: float) -> torch.Tensor:
         return torch.nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
 
     def summon(self, with_grads: bool) -> None:
@@ -166,6 +176,26 @@ OPERATIONS = [
 ]
 
 
+def construct(model: str, contender: str) -> float:
+    """What every rank runs. Returns the milliseconds to wrap a model and to build its optimizer."""
+    warnings.filterwarnings("ignore", module="torch.distributed")
+    CONTENDERS[contender].build(MODELS["convnet"])  # for whatever a process does only once
+    torch.manual_seed(0)
+    module = MODELS[model].build()
+    gc.collect()
+    dist.barrier()
+    start = time.perf_counter()
+    CONTENDERS[contender].shard(module, MODELS[model])
+    return 1000 * (time.perf_counter() - start)
+
+
+def time_construction(model: str, contenders: list[str], world_size: int, rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in contenders * rounds:
+        times[name].append(max(fsdp_flat.testing.run(construct, world_size, args=(model, name))))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
 def measure(model: str, contenders: list[str], operations: list[str], rounds: int, folder: str) -> Any:
     """What every rank runs. Returns each operation's median for each contender, and the errors."""
     workload = MODELS[model]
@@ -176,17 +206,12 @@ def measure(model: str, contenders: list[str], operations: list[str], rounds: in
         subjects[name] = kind(CONTENDERS[name].build(workload), batch, f"{folder}/{name}")
         subjects[name].trainer.step(batch)
 
-    def construction(name: str) -> Callable[[], object]:
-        torch.manual_seed(0)
-        modules = [workload.build() for _ in range(rounds + 1)]
-        return lambda: CONTENDERS[name].shard(modules.pop(), workload)
-
     medians, errors = {}, []
     for operation in operations:
         calls = {}
         for name, subject in subjects.items():
             try:
-                call = construction(name) if operation == "construction" else getattr(subject, operation)()
+                call = getattr(subject, operation)()
                 call()  # To warm up, and to see whether it works.
                 calls[name] = call
             except Exception as error:
@@ -196,6 +221,8 @@ def measure(model: str, contenders: list[str], operations: list[str], rounds: in
                     subjects[name].trainer.step(batch)
                 else:
                     raise
+        gc.collect()
+        gc.freeze()  # or one contender would pay for a walk over all the others' objects
         times = time_interleaved(calls, rounds)
         medians[operation] = {name: statistics.median(each) for name, each in times.items()}
         for subject in subjects.values():
@@ -213,10 +240,15 @@ def main() -> None:
     print(f"{hardware()}. {args.world_size} gloo ranks of 1 thread, {args.rounds} rounds.", flush=True)
     for model in args.models:
         contenders = able(args.contenders, MODELS[model])
-        with tempfile.TemporaryDirectory() as folder:
-            medians, errors = launch(
-                measure, args.world_size, model, contenders, args.operations, args.rounds, folder
-            )
+        medians, errors = {}, []
+        if "construction" in args.operations:
+            medians["construction"] = time_construction(model, contenders, args.world_size, args.rounds)
+        if others := [operation for operation in args.operations if operation != "construction"]:
+            with tempfile.TemporaryDirectory() as folder:
+                found, errors = launch(
+                    measure, args.world_size, model, contenders, others, args.rounds, folder
+                )
+            medians |= found
         rows = []
         for operation, found in medians.items():
             peer = best_peer(found)
