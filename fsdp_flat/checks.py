@@ -24,8 +24,8 @@ def check_module(module: Any, policy: object, ignored_modules: set[nn.Module]) -
         raise ValueError("module is already wrapped. Wrap it once, and use that wrapper.")
     if any(isinstance(each, UnitModule) for each in ignored_modules):
         raise ValueError("ignored_modules holds a module that is already wrapped. It needs no ignoring.")
-    for name, each in named_modules(module):
-        if policy is not None and isinstance(each, UnitModule):
+    for name, each in () if policy is None else named_modules(module):
+        if isinstance(each, UnitModule):
             raise ValueError(
                 f"auto_wrap_policy needs a model with no units, but `{name}` is already wrapped. Leave the "
                 "policy out to wrap by hand."

@@ -5,20 +5,20 @@ import itertools
 
 import torch
 
-from .comm import Group, group_for
+from .comm import Group
 from .options import Options
 from .survey import UnitSurvey
-from .topology import given_groups
 
 _last_model_number = 0
 
 
-def compare_ranks(surveys: list[UnitSurvey], options: list[Options], device: torch.device) -> int:
+def compare_ranks(
+    groups: list[Group], surveys: list[UnitSurvey], options: list[Options], device: torch.device
+) -> int:
     """Refuse ranks whose models or options differ. Returns a number for the model that they share."""
     global _last_model_number
     facts = _facts(surveys, options, device)
-    digest = hashlib.sha256("\n".join(facts).encode()).digest()
-    groups, problem = [group_for(each, device) for each in given_groups(options[-1])], None
+    digest, problem = hashlib.sha256("\n".join(facts).encode()).digest(), None
     for group in groups:  # each group passes on what the one before has found
         said = group.channel.agree("wrapped a model", value=(digest, _last_model_number, problem)).values
         _last_model_number = max(number for _, number, _ in said)

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,70 +14,129 @@ from torch import nn
 from . import checks, materialize, tensor_parallel
 from .api import MixedPrecision
 from .bindings import Bindings
-from .comm import Transport
+from .checksum import checksum
+from .comm import Group, Transport, group_for
 from .comm.segments import rounded
 from .comparison import compare_ranks
 from .flat_param import FlatParamHandle, handle_of, layout_for
-from .options import Options
+from .options import Options, resolve_ignored
+from .outcomes import share_outcome, together
 from .precision import Buffers
 from .runtime import RUNTIME
 from .selection import full_precision_classes, select_units
 from .survey import Claim, UnitSurvey, join_names, named_modules, survey
-from .topology import Topology, build_topology, choose_device, given_groups
-from .unit import Unit, UnitModule, wrappers_in
+from .topology import Topology, build_topology, choose_device, given_groups, waiting_groups
+from .unit import Unit, UnitModule, units_in
 
 FLAT_PARAM = "_flat_param"
+Ignored = tuple[set[nn.Module], set[nn.Parameter]]
+
+
+@dataclasses.dataclass
+class _Plan:
+    """What this rank would make of a module. The lists have an entry for each unit, the root last."""
+
+    surveys: list[UnitSurvey]
+    options: list[Options]
+    devices: list[torch.device]
+    ignored: Ignored
+    #: The tensor-parallel groups.
+    beside: list[dist.ProcessGroup]
 
 
 def build(
     module: nn.Module,
     arguments: dict[str, Any],
     policy: object,
-    ignored: tuple[set[nn.Module], set[nn.Parameter]],
+    to_ignore: tuple[Any, Any],
     make_wrapper: Callable[[Unit], UnitModule],
 ) -> Unit:
     """Wrap the modules that `policy` selects, and return the root's unit. All ranks must call it."""
+    RUNTIME.settle()
+    with contextlib.ExitStack() as stack:
+        try:
+            plan = stack.enter_context(_planned(module, arguments, policy, resolve_ignored(*to_ignore)))
+        except Exception as error:
+            share_outcome(waiting_groups(module, arguments), "wrapped a model", error)
+            raise
+        groups = [group_for(each, plan.devices[-1]) for each in given_groups(plan.options[-1])]
+        share_outcome(groups, "wrapped a model", None)
+        number = compare_ranks(groups, plan.surveys, plan.options, plan.devices[-1])
+        root = _build_units(plan, groups, make_wrapper)
+    _name_units(root, number)
+    return root
+
+
+@contextlib.contextmanager
+def _planned(
+    module: nn.Module, arguments: dict[str, Any], policy: object, ignored: Ignored
+) -> Iterator[_Plan]:
+    """Make all checks that need no other rank. Inside the context, `DTensor`s have plain stand-ins."""
     checks.check_module(module, policy, ignored[0])
     root_options = Options.resolve(arguments)
-    for wrapper in wrappers_in(module):  # what an inner unit ignores stays ignored
-        ignored[0].update(wrapper._unit.ignored[0])
-        ignored[1].update(wrapper._unit.ignored[1])
+    inner = units_in(module)
+    for unit in inner:  # what an inner unit ignores stays ignored
+        ignored[0].update(unit.ignored[0])
+        ignored[1].update(unit.ignored[1])
     selected = {} if policy is None else _select(module, policy, arguments, root_options, ignored)
-    groups = [group for each in (*selected.values(), root_options) for group in given_groups(each)]
-    with tensor_parallel.localized(module, ignored[1], dict.fromkeys(groups)) as beside:
-        return _build_units(module, selected, root_options, ignored, beside, make_wrapper)
-
-
-def _build_units(
-    module: nn.Module,
-    selected: dict[nn.Module, Options],
-    root_options: Options,
-    ignored: tuple[set[nn.Module], set[nn.Parameter]],
-    beside: list[dist.ProcessGroup],
-    make_wrapper: Callable[[Unit], UnitModule],
-) -> Unit:
-    surveys = survey(module, selected, *ignored)
     options = [*selected.values(), root_options]
-    devices = _choose_devices(module, surveys, options)
-    for unit_survey, unit_options in zip(surveys, options, strict=True):
-        checks.check_unit(unit_survey, unit_options, ignored[1])
-    checks.check_ties(surveys, options)
+    groups = dict.fromkeys(group for each in options for group in given_groups(each))
+    with tensor_parallel.localized(module, ignored[1], groups) as beside:
+        surveys = survey(module, selected, *ignored)
+        devices = _choose_devices(inner, surveys, options)
+        for unit_survey, unit_options in zip(surveys, options, strict=True):
+            checks.check_unit(unit_survey, unit_options, ignored[1])
+        checks.check_ties(surveys, options)
+        yield _Plan(surveys, options, devices, ignored, beside)
 
-    RUNTIME.settle()
-    number = compare_ranks(surveys, options, devices[-1])
-    topologies = _build_topologies(options, devices)
+
+def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit], UnitModule]) -> Unit:
+    topologies = _build_topologies(plan.options, plan.devices)
+    alike = _start_alike(plan, groups)
     wrappers: dict[nn.Module, UnitModule] = {}
     with contextlib.ExitStack() as reservations:
-        for transport, nbytes in _sizes(surveys, options, topologies).items():
+        for transport, nbytes in _sizes(plan.surveys, plan.options, topologies).items():
             reservations.enter_context(transport.reserve(nbytes))
-        for unit_survey, unit_options, topology in zip(surveys, options, topologies, strict=True):
+        for unit_survey, options, topology in zip(plan.surveys, plan.options, topologies, strict=True):
             for parent, name in unit_survey.inner:
                 parent._modules[name] = wrappers.get(parent._modules[name], parent._modules[name])  # type: ignore[arg-type]
-            unit = _build_unit(unit_survey, unit_options, topology, ignored, beside)
-            if unit.module is not module:
+            if alike:
+                materialize.move_buffers(unit_survey.modules, topology.device)
+            else:
+                _initialize(unit_survey, options, topology, plan.ignored, groups)
+            unit = _build_unit(unit_survey, options, topology, plan.ignored, plan.beside)
+            if unit_survey is not plan.surveys[-1]:
                 wrappers[unit.module] = make_wrapper(unit)
-    _name_units(unit, number)
     return unit
+
+
+def _start_alike(plan: _Plan, groups: list[Group]) -> bool:
+    """Whether all ranks have values, and the same ones. Then no unit has to wait for another rank."""
+    root, ignored = given_groups(plan.options[-1]), plan.ignored[1]
+    ready = not any(
+        each.sync_module_states or given_groups(each) != root for each in plan.options
+    ) and not any(materialize.has_meta(module, ignored) for unit in plan.surveys for module in unit.modules)
+    params = (
+        [claim.param for unit in plan.surveys for claim in unit.own]
+        if any(g.size > 1 for g in groups)
+        else []
+    )
+    value = checksum(params) if ready else None
+    for group in groups:
+        if len(group.channel.agree("compared its initial values", value=value).values) > 1:
+            value = None
+    return value is not None
+
+
+def _initialize(
+    unit: UnitSurvey, options: Options, topology: Topology, ignored: Ignored, groups: list[Group]
+) -> None:
+    with together(groups, f"initialised `{unit.name or 'the root'}`"):
+        materialize.materialize(unit.modules, ignored[1], topology.device, options.param_init_fn)
+        buffers = materialize.move_buffers(unit.modules, topology.device)
+    materialize.synchronize(
+        [claim.param for claim in unit.own], buffers, topology, options.sync_module_states
+    )
 
 
 def _select(
@@ -85,7 +144,7 @@ def _select(
     policy: object,
     arguments: dict[str, Any],
     root: Options,
-    ignored: tuple[set[nn.Module], set[nn.Parameter]],
+    ignored: Ignored,
 ) -> dict[nn.Module, Options]:
     """The inner units and their options, children first."""
     exempt = full_precision_classes(root.mixed_precision)
@@ -105,12 +164,11 @@ def _select(
 
 
 def _choose_devices(
-    module: nn.Module, surveys: list[UnitSurvey], options: list[Options]
+    inner: list[Unit], surveys: list[UnitSurvey], options: list[Options]
 ) -> list[torch.device]:
     """A unit that does not say where it computes follows the model as a whole."""
-    inner = [wrapper._unit.topology.device for wrapper in wrappers_in(module)]
     found = {claim.param.device for unit in surveys for claim in unit.own}
-    default = choose_device(options[-1], found or set(inner[:1]))
+    default = choose_device(options[-1], found or {unit.topology.device for unit in inner[:1]})
     return [
         default if each.device_id == options[-1].device_id else choose_device(each, set()) for each in options
     ]
@@ -140,14 +198,9 @@ def _build_unit(
     unit: UnitSurvey,
     options: Options,
     topology: Topology,
-    ignored: tuple[set[nn.Module], set[nn.Parameter]],
+    ignored: Ignored,
     beside: list[dist.ProcessGroup],
 ) -> Unit:
-    materialize.materialize(unit.modules, ignored[1], topology.device, options.param_init_fn)
-    buffers = materialize.move_buffers(unit.modules, topology.device)
-    materialize.synchronize(
-        [claim.param for claim in unit.own], buffers, topology, options.sync_module_states
-    )
     whole_bytes = sum(claim.param.nbytes for claim in unit.own)
     children: list[Any] = [parent._modules[name]._unit for parent, name in unit.inner]  # type: ignore[union-attr]
     topology = tensor_parallel.spread(

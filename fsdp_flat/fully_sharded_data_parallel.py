@@ -36,7 +36,6 @@ from .construction import FLAT_PARAM
 from .errors import ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
 from .integrations import model_methods
-from .options import resolve_ignored
 from .residency import ResidencyMethods, resharded
 from .unit import WRAPPED, Unit, handles_of, units_in, wrappers_in
 from .wrap import CustomPolicy, ModuleWrapPolicy
@@ -101,6 +100,18 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             `FSDP_FLAT_TRANSPORT`, or else `"auto"`.
     """
 
+    process_group: dist.ProcessGroup | None
+    rank: int
+    world_size: int
+    compute_device: torch.device
+    transport: str
+    sharding_strategy: ShardingStrategy
+    cpu_offload: CPUOffload
+    mixed_precision: MixedPrecision
+    backward_prefetch: BackwardPrefetch | None
+    forward_prefetch: bool
+    limit_all_gathers: bool
+
     def __init__(
         self,
         module: nn.Module,
@@ -137,26 +148,29 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             "device_mesh": device_mesh,
             "transport": transport,
         }
-        ignored = resolve_ignored(ignored_modules, ignored_states)
+        ignored = ignored_modules, ignored_states
         self._hold(construction.build(module, arguments, auto_wrap_policy, ignored, _inner_wrapper))
         guards.watch(self)
 
     def _hold(self, unit: Unit) -> None:
         super().__init__()
-        self._unit = unit
-        self.training = unit.module.training
         options, group = unit.options, unit.topology.group
-        self.process_group = group.process_group
-        self.rank, self.world_size = group.rank, group.size
-        self.compute_device = unit.topology.device
-        self.transport = unit.topology.shards.name
-        self.sharding_strategy = options.sharding_strategy
-        self.cpu_offload = options.cpu_offload
-        self.mixed_precision = options.mixed_precision
-        self.backward_prefetch = options.backward_prefetch
-        self.forward_prefetch = options.forward_prefetch
-        self.limit_all_gathers = options.limit_all_gathers
-        self._fsdp_wrapped_module = unit.module  # last, or the module could take the attributes above
+        vars(self).update(  # past `__setattr__`, which is slow and would let the module take them
+            _unit=unit,
+            training=unit.module.training,
+            process_group=group.process_group,
+            rank=group.rank,
+            world_size=group.size,
+            compute_device=unit.topology.device,
+            transport=unit.topology.shards.name,
+            sharding_strategy=options.sharding_strategy,
+            cpu_offload=options.cpu_offload,
+            mixed_precision=options.mixed_precision,
+            backward_prefetch=options.backward_prefetch,
+            forward_prefetch=options.forward_prefetch,
+            limit_all_gathers=options.limit_all_gathers,
+        )
+        self._fsdp_wrapped_module = unit.module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Gather the unit, run the module, and release the unit. All ranks must call it."""

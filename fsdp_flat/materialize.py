@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,14 +12,12 @@ import torch
 from torch import nn
 
 from .bindings import Slot
+from .checksum import checksum
 from .flat_param import FlatParamHandle, handle_of
 from .topology import Topology
 from .unit import UnitModule
 
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TRIM_BYTES = 2**22  # a smaller unit is not worth a walk over the heap
-_CHECKSUM_ROW = 256
-_CHECKSUM_WORDS = 2**18  # summed at a time, to bound the memory for running sums
 
 
 def _tensors(module: nn.Module) -> list[torch.Tensor]:
@@ -224,28 +221,8 @@ def synchronize(
             continue
         # `param_init_fn` may have changed shapes and dtypes since the models were compared.
         action = f"initialised a unit of {sum(param.nbytes for param in params)} bytes"
-        if len(group.channel.agree(action, value=None if force else _checksum(params)).values) > 1 or force:
+        if len(group.channel.agree(action, value=None if force else checksum(params)).values) > 1 or force:
             for tensor in *params, *buffers:
                 group.broadcast(
                     f"shared initial values of shape {tuple(tensor.shape)}", tensor, topology.device
                 )
-
-
-def _checksum(params: list[nn.Parameter]) -> int:
-    """Fletcher's sums of the bit patterns, which cost far less than sending the values.
-
-    A plain sum would not tell one rank's random permutation from another's.
-    """
-    sums = []
-    for param in filter(torch.numel, params):
-        data = param.detach().contiguous().view(-1).view(torch.uint8)
-        size = math.gcd(8, len(data), int(data.storage_offset()))
-        words = data.view(_INTEGER_OF_SIZE[size])
-        if param.is_floating_point() and len(words) > 16 * _CHECKSUM_ROW:
-            # Large weights that differ do so in the sums of their rows, which take one quick pass.
-            rows = len(words) // _CHECKSUM_ROW * _CHECKSUM_ROW
-            words = torch.cat([words[:rows].view(-1, _CHECKSUM_ROW).sum(1), words[rows:]])
-        for part in words.split(_CHECKSUM_WORDS) if len(words) > _CHECKSUM_WORDS else (words,):
-            running = part.cumsum(0)
-            sums += [running[-1], running.sum()]
-    return hash(tuple(map(int, sums)))

@@ -55,7 +55,7 @@ class Options:
             given[name] = default if given[name] is None else api.expect(name, given[name], kind)
         if given["param_init_fn"] is not None and not callable(given["param_init_fn"]):
             raise ValueError(f"param_init_fn must be callable, not {given['param_init_fn']!r}.")
-        given["device_id"] = _device(given["device_id"])
+        given["device_id"] = resolve_device(given["device_id"])
         given["transport"] = _transport(given["transport"])
         options = cls(**given, full_precision_in_eval=os.environ.get("FSDP_USE_FULL_PREC_IN_EVAL") == "1")
         _check_precision(options.mixed_precision)
@@ -102,7 +102,7 @@ class Options:
                 )
 
 
-def _device(device_id: Any) -> torch.device | None:
+def resolve_device(device_id: Any) -> torch.device | None:
     if device_id is None:
         return None
     try:

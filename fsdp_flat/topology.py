@@ -1,17 +1,21 @@
 """Which device a unit computes on, which ranks share its shards, and which hold replicas."""
 
+import contextlib
 import datetime
 import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from .api import ShardingStrategy
 from .comm import CollectiveTransport, Group, Transport, backends_of, group_for, transport_for
-from .options import Options
+from .options import Options, resolve_device
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,31 @@ class Topology:
 
 def given_groups(options: Options) -> list[dist.ProcessGroup]:
     """The process groups that the user named, the one that shards first."""
-    if options.device_mesh is not None:
-        return options.device_mesh.get_all_groups()[::-1]
-    if isinstance(options.process_group, tuple):
-        return list(options.process_group)
-    default = dist.group.WORLD
-    assert default is not None
-    return [options.process_group or default]
+    return _named_groups(options.process_group, options.device_mesh)
+
+
+def _named_groups(process_group: Any, mesh: Any) -> list[Any]:
+    if isinstance(mesh, DeviceMesh):
+        return mesh.get_all_groups()[::-1]
+    if isinstance(process_group, tuple):
+        return list(process_group)
+    return [dist.group.WORLD if process_group is None else process_group]
+
+
+def waiting_groups(module: Any, arguments: dict[str, Any]) -> list[Group]:
+    """Where the other ranks wait for one whose module or arguments were refused, as far as those tell."""
+    named = _named_groups(arguments["process_group"], arguments["device_mesh"])
+    if not isinstance(arguments["device_mesh"], DeviceMesh | None) or not all(
+        isinstance(each, dist.ProcessGroup) for each in named
+    ):
+        return []
+    # NCCL needs this rank's own device, to connect a group that is new to us.
+    devices = [param.device for param in module.parameters()] if isinstance(module, nn.Module) else []
+    with contextlib.suppress(ValueError):
+        devices.insert(0, resolve_device(arguments["device_id"]) or torch.device("cpu"))
+    default = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = next((each for each in devices if each.type not in ("cpu", "meta")), default)
+    return [group_for(each, device) for each in named]
 
 
 def choose_device(options: Options, devices: Iterable[torch.device]) -> torch.device:

@@ -25,6 +25,7 @@ from common import (
 )
 from expecttest import assert_expected_inline
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from fsdp_flat import CPUOffload, MixedPrecision, ShardingStrategy
 from fsdp_flat import FullyShardedDataParallel as FSDP
@@ -82,6 +83,34 @@ def test_a_bad_argument_is_named_and_the_module_untouched():
     plain, model = seeded(), shard(net)
     backward_both(plain, model)
     assert_same_grads(model, plain)
+
+
+@distributed(world_size=4)
+def test_what_one_rank_refuses_raises_on_all():
+    mesh = init_device_mesh("cpu", (2, 2))
+    hybrid = {"device_mesh": mesh, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+    bad = {"sharding_strategy": "FULL", "device_id": 99, "auto_wrap_policy": Block, "ignored_modules": [1]}
+    odd = dist.get_rank() == 3
+    for shared in hybrid, {}:  # the first meets groups that have no side channel yet
+        for name, value in bad.items():
+            error = refusal(Net(), **shared | ({name: value} if odd else {}))
+            assert name in error and ("On rank 3: " in error) != odd
+    with pytest.raises(ValueError, match="lazy module"):
+        FSDP(nn.LazyLinear(3) if odd else nn.Linear(3, 3))
+    plain, model = seeded(), shard(seeded())
+    backward_both(plain, model)
+    assert_same_grads(model, plain)
+
+
+@distributed
+def test_an_initialisation_that_fails_on_one_rank_raises_on_all():
+    def init(module):
+        to_empty(module)
+        if dist.get_rank() == 1:
+            raise FileNotFoundError("no weights.pt")
+
+    with pytest.raises(FileNotFoundError, match="On rank 1: no weights" if dist.get_rank() == 0 else "^no w"):
+        shard(on_meta(Net), param_init_fn=init)
 
 
 def test_without_a_process_group():
@@ -222,6 +251,16 @@ def test_the_same_values_in_another_order_are_a_difference():
     module = nn.Module()
     module.order = nn.Parameter(torch.arange(8).roll(dist.get_rank()), requires_grad=False)
     assert whole_params(FSDP(module))["order"].tolist() == list(range(8))
+
+
+@distributed
+def test_one_element_is_a_difference_wherever_it_lies():
+    for numel, dtype in (7, torch.bfloat16), (20_001, torch.float32), (200_001, torch.int16):
+        for at in 0, numel // 2, numel - 1:
+            values = [torch.ones(numel + 1, dtype=dtype)[1:] for _ in range(3)]  # not aligned
+            values[1][at] += dist.get_rank()
+            module = nn.ParameterList(nn.Parameter(each, False) for each in values)
+            assert all(each.eq(1).all() for each in whole_params(FSDP(module)).values())
 
 
 @distributed

@@ -27,12 +27,13 @@ from torch.optim import Optimizer
 
 from ..comm import Group, group_for
 from ..flat_param import FlatParamHandle
+from ..outcomes import together
 from . import _torch
 from .blocks import whole_shape
 from .names import Names
 from .optimizer import State
 from .piece_tensor import PieceTensor
-from .ranks import from_first, groups_of, spans_world, together
+from .ranks import from_first, groups_of, spans_world
 from .state_dict import get_model_state_dict, optimizer_state, set_model_state_dict, set_state_dict
 from .values import Form, Kind, as_owned_value, as_value
 

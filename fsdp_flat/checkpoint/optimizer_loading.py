@@ -9,11 +9,12 @@ from torch import nn
 
 from ..api import OptimStateKeyType
 from ..flat_param import FlatParamHandle
+from ..outcomes import together
 from .blocks import in_block
 from .names import Names, Place
 from .optimizer import State, check_resting
 from .piece_tensor import PieceTensor
-from .ranks import groups_of, pack, spans_world, together
+from .ranks import groups_of, pack, spans_world
 from .values import check_range, take_piece, take_range
 
 # The state of torch's optimizers that is one number for a parameter, whatever its shape.

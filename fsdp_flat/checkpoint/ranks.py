@@ -1,18 +1,15 @@
-"""How the ranks that hold a model fail together, and share small objects."""
+"""Which ranks hold a model, and how they share small objects."""
 
-import builtins
-import contextlib
 import io
 import math
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..comm import Group
-from ..errors import RankError
 from ..flat_param import FlatParamHandle
 from ..unit import Unit
 
@@ -32,26 +29,6 @@ def spans_world(units: list[Unit]) -> bool:
     return not units or any(
         math.prod(group.size for group in unit.topology.groups) == dist.get_world_size() for unit in units
     )
-
-
-@contextlib.contextmanager
-def together(groups: list[Group], action: str) -> Iterator[None]:
-    """If the body raises on any rank, raise on all. It is a barrier, too."""
-    error: Exception | None = None
-    try:
-        yield
-    except RankError:
-        raise
-    except Exception as caught:
-        error = caught
-    problem = None if error is None else (dist.get_rank(), type(error).__name__, str(error))
-    for group in groups:
-        problem = min(filter(None, group.channel.agree(action, value=problem).values), default=None)
-    if error is not None:
-        raise error
-    if problem is not None:
-        rank, kind, message = problem
-        raise getattr(builtins, kind, RuntimeError)(f"On rank {rank}: {message}")
 
 
 class _Pickler(pickle.Pickler):

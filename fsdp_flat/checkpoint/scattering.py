@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from ..comm import Group
+from ..outcomes import together
 from .blocks import whole_shape
 from .names import Names, Place, uncompiled
 from .optimizer import State
 from .optimizer_loading import check_structure
-from .ranks import from_first, groups_of, is_first, pack, together
+from .ranks import from_first, groups_of, is_first, pack
 from .values import as_owned_value, as_value, take_piece
 
 #: Tensors below this size share a broadcast.
