@@ -10,6 +10,7 @@ from torch import nn
 from ..checkpoint import ranks
 from ..checkpoint.model import resting_handles, showing
 from ..flat_param import FlatParamHandle
+from ..outcomes import together
 from ..summon import whole_tensors
 from ..tensor_parallel import blocks_of
 from ..unit import WRAPPED, units_in
@@ -101,4 +102,4 @@ class PlainView(contextlib.ExitStack):
 
     def together(self, step: str) -> contextlib.AbstractContextManager[None]:
         """A barrier at the end of a block. If that raises on any rank, all raise."""
-        return ranks.together(self.groups, f"{step} for {self._call}")
+        return together(self.groups, f"{step} for {self._call}")
