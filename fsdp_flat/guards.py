@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _torch, clip, compiling, watching
+from . import _torch, clip, compiling, elementwise, watching
 from .bindings import Placeholder
 from .capture import Capture
 from .flat_param import FlatParamHandle, handle_of, optimizer_params
@@ -24,9 +24,9 @@ from .runtime import RUNTIME
 from .sharded_grad_scaler import ShardedGradScaler
 from .tensor_parallel import split_groups
 
-#: By name, which covers other libraries' versions, such as the Adafactor of transformers.
+#: By name, which covers other libraries' versions, and those that take statistics too seldom for a trial.
 _NEED_WHOLE_TENSORS = re.compile(
-    r"(?i:adafactor|muon|lbfgs|shampoo|galore|novograd)|(Lamb|LAMB|Lars|LARS|SOAP|CAME)(?![a-z])"
+    r"(?i:adafactor|muon|lbfgs|shampoo|galore|novograd)|(Lamb|LAMB|Lars|LARS|SOAP|CAME|AdamP|SGDP)(?![a-z])"
 )
 #: How many parameters each optimizer had when it was found to fit.
 _FITTING: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.WeakKeyDictionary()
@@ -85,6 +85,8 @@ def _norm_over_ranks(
     foreach: Any = None,
 ) -> Any:
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+    if elementwise.RUNNING:  # in earnest it will cover all ranks, and so not depend on the pieces
+        return torch.ones(())
     owners = {_place(param.grad): param for param in optimizer_params() if param.grad is not None}
     places = [_place(grad) for grad in tensors] if owners else []
     if owners.keys().isdisjoint(places):
@@ -115,11 +117,13 @@ def _holding(grad: torch.Tensor) -> torch.Tensor:
 
 
 def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    if elementwise.RUNNING:
+        return None
     RUNTIME.settle()
     watching.stop()
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if _FITTING.get(optimizer) != len(params):
-        check_fit(optimizer, params)
+        check_fit(optimizer, params, *args[1:], **kwargs)
         _FITTING[optimizer] = len(params)
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     if not (callable(closure) and any(map(handle_of, params))):
@@ -146,8 +150,10 @@ def _check_gradients(params: list[torch.Tensor]) -> None:
                 )
 
 
-def check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> None:
-    """What needs checking only in an optimizer's first step."""
+def check_fit(
+    optimizer: torch.optim.Optimizer, params: list[torch.Tensor], /, *args: Any, **kwargs: Any
+) -> None:
+    """What needs checking only in an optimizer's first step, which has these arguments."""
     added = dict(_added_after_wrapping())
     scaled_locally = any(
         isinstance(caller, torch.amp.GradScaler)
@@ -174,6 +180,27 @@ def check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> N
                     "GradScaler looks for overflows in this rank's shards only, so some ranks would skip a "
                     "step that others take. Use fsdp_flat.sharded_grad_scaler.ShardedGradScaler."
                 )
+    if type(optimizer).__module__.startswith("torch.optim.") or elementwise.accepts_shards(optimizer):
+        return
+    handles = dict.fromkeys(handle_of(param) for param in params if param.requires_grad)
+    cut = next((handle for handle in handles if handle and _is_cut(handle)), None)
+    if cut and not elementwise.is_elementwise(optimizer, args, kwargs):
+        raise RuntimeError(
+            f"{type(optimizer).__name__} needs whole tensors: in a trial, it updated a piece differently "
+            f"from the whole tensor, as by a norm, a mean or the shape. {_whole_cure(cut)}"
+        )
+
+
+def _is_cut(handle: FlatParamHandle) -> bool:
+    return any(group.size > 1 for group in (handle.transport.group, *split_groups(handle)))
+
+
+def _whole_cure(handle: FlatParamHandle) -> str:
+    return (
+        f"This rank holds only a shard of {handle.label}. Use an elementwise optimizer such as AdamW, or, "
+        "with use_orig_params=True, Muon, Adafactor or WholeOptimizer from `fsdp_flat.optim`. "
+        f"{elementwise.OPT_OUT}"
+    )
 
 
 def _added_after_wrapping() -> Iterator[tuple[int, str]]:
@@ -196,8 +223,8 @@ def _callers() -> Iterator[object]:
 
 
 def needs_whole_tensors(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it is known to go wrong on shards. Those of `fsdp_flat.optim` keep whole tensors."""
-    kinds = () if hasattr(optimizer, "owner_of") else type(optimizer).__mro__
+    """Whether it is known to go wrong on shards."""
+    kinds = () if elementwise.accepts_shards(optimizer) else type(optimizer).__mro__
     return any(_NEED_WHOLE_TENSORS.search(kind.__name__) for kind in kinds)
 
 
@@ -206,17 +233,9 @@ def _check_shard(optimizer: torch.optim.Optimizer, handle: FlatParamHandle, para
         return
     if needs_whole_tensors(optimizer):
         # LBFGS also steers by the loss, which differs between replicas.
-        groups = (
-            handle.topology.groups
-            if isinstance(optimizer, torch.optim.LBFGS)
-            else [handle.transport.group, *split_groups(handle)]
-        )
-        if not handle.use_orig_params or any(group.size > 1 for group in groups):
-            raise RuntimeError(
-                f"{type(optimizer).__name__} needs whole tensors, but this rank holds only a shard of "
-                f"{handle.label}. Use an elementwise optimizer such as AdamW, or, with "
-                "use_orig_params=True, Muon, Adafactor or WholeOptimizer from `fsdp_flat.optim`."
-            )
+        replicated = isinstance(optimizer, torch.optim.LBFGS) and handle.topology.replicas is not None
+        if not handle.use_orig_params or _is_cut(handle) or replicated:
+            raise RuntimeError(f"{type(optimizer).__name__} needs whole tensors. {_whole_cure(handle)}")
     for key, value in optimizer.state.get(param, {}).items():
         if handle.use_orig_params and isinstance(value, torch.Tensor) and value.dim():
             index = handle.index_of(param)

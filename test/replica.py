@@ -103,3 +103,12 @@ def refused(model, error, match):
     with pytest.raises(error, match=match) as caught:
         yield caught
     torch.testing.assert_close([param.detach() for param in model.parameters()], before, rtol=0, atol=0)
+
+
+def assert_refused(misuse, error, match, modes=BOTH, transports=("shm", "p2p")):
+    def check(plain, model):
+        with refused(model, error, match):
+            misuse(model)
+        trains_on(plain, model)
+
+    for_each_setting(check, Net, modes, transports)

@@ -1,7 +1,6 @@
 """An optimizer step for each unit inside backward, so that a whole gradient shard never exists."""
 
 import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from .. import _torch
 from ..bindings import describes, operation_name
+from ..elementwise import bare_step
 from ..flat_param import FlatParamHandle, handle_of
 from ..guards import check_fit
 from ..runtime import RUNTIME
@@ -54,10 +54,7 @@ class StepInBackward:
         if any(handle.gradient.follower for handle in self._handles):
             raise ValueError("step_in_backward is already on for this model. It takes one optimizer.")
         self._optimizer = optimizer
-        # Without torch's wrapper, so that step hooks and schedulers see one step for each batch.
-        self._update = inspect.unwrap(
-            type(optimizer).step, stop=lambda step: not getattr(step, "hooked", False)
-        )
+        self._update = bare_step(optimizer)  # hooks and schedulers must see one step for each batch
         self._updated: dict[FlatParamHandle, None] = {}
         self._groups: dict[int, int] = {}  # each parameter's group, found anew for each batch
         self._hook = optimizer.register_step_pre_hook(lambda *_: self._end_batch())

@@ -32,6 +32,8 @@ class WholeOptimizer(Optimizer):
     alone, which a trial on small tensors checks.
     """
 
+    accepts_shards = True
+
     def __init__(self, optimizer_class: Callable[..., Optimizer], params: ParamsT, **defaults: Any) -> None:
         if not callable(optimizer_class):
             raise TypeError(

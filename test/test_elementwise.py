@@ -1,0 +1,225 @@
+"""An optimizer is judged by what it does, not by its name, and the trial leaves no trace."""
+
+import itertools
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from common import Net, assert_same_params, pair, shard
+from replica import BOTH, ORIG, assert_refused, backward, refused, same_script, train
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from fsdp_flat import ShardingStrategy
+from fsdp_flat.optim import WholeOptimizer, step_in_backward
+from fsdp_flat.testing import distributed
+
+
+class Custom(torch.optim.Optimizer):
+    """Moves each parameter against `direction(optimizer, param)`."""
+
+    def __init__(self, params, direction, lr=0.05):
+        super().__init__(params, {"lr": lr})
+        self._direction, self.norms, self.rate = direction, [], 1.0
+
+    @property
+    def params(self):
+        return [param for group in self.param_groups for param in group["params"]]
+
+    @torch.no_grad()
+    def step(self):
+        directions = [self._direction(self, param) for param in self.params]
+        for param, direction in zip(self.params, directions, strict=True):
+            param.sub_(direction, alpha=self.param_groups[0]["lr"])
+
+
+class Wrapping(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.slow = inner, [param.detach().clone() for param in inner.param_groups[0]["params"]]
+
+    def step(self, closure=None):
+        self.inner.step()
+        for slow, param in zip(self.slow, self.param_groups[0]["params"], strict=True):
+            param.data.copy_(slow.lerp_(param.data, 0.5))
+
+
+def trust_ratio(_, param):
+    return param.grad * 1e-3 * param.norm() / (param.grad.norm() + 1e-9)
+
+
+def clipped_by_the_total(optimizer, param):
+    return param.grad / max(1.0, sum(each.grad.square().sum().item() for each in optimizer.params) ** 0.5)
+
+
+def learnt_rate(optimizer, param):
+    start = optimizer.state[param].setdefault("start", param.clone())
+    progress = (param.grad * (start - param)).sum().item() / (param.grad.abs().sum().item() + 1e-12)
+    optimizer.rate = max(optimizer.rate, 1e4 * progress)
+    return param.grad.sign() * optimizer.rate * 1e-2
+
+
+def centralised(_, param):
+    return param.grad - param.grad.mean(1, keepdim=True) if param.ndim > 1 else param.grad
+
+
+def by_fan_in(_, param):
+    return param.grad / param.shape[-1]
+
+
+def noisy_and_normalised(_, param):
+    return param.grad / param.grad.norm() + torch.randn_like(param)
+
+
+@pytest.mark.parametrize(
+    "direction",
+    [trust_ratio, clipped_by_the_total, learnt_rate, centralised, by_fan_in, noisy_and_normalised],
+)
+@distributed
+def test_statistics_and_shapes_are_refused(direction):
+    def misuse(model):
+        train(model, optimizer=Custom(model.parameters(), direction, lr=0.0))  # as a warm-up begins
+
+    assert_refused(misuse, RuntimeError, "Custom needs whole tensors: in a trial", transports=["shm"])
+
+
+@distributed
+def test_wherever_the_optimizer_stands():
+    _, model = pair(use_orig_params=True)
+    with refused(model, RuntimeError, "Wrapping needs whole tensors"):
+        train(model, optimizer=Wrapping(Custom(model.parameters(), trust_ratio)))
+    with refused(model, RuntimeError, "Custom needs whole tensors"):
+        step_in_backward(model, Custom(model.parameters(), trust_ratio))
+    with refused(model, RuntimeError, "ZeroRedundancyOptimizer needs whole tensors"):
+        train(model, optimizer=ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1))
+
+
+def logs_a_norm(optimizer, param):
+    optimizer.norms.append(param.grad.norm().item())
+    return param.grad.sign()
+
+
+def shares_its_norm(_, param):
+    square = param.grad.square().sum()
+    if param.is_piece:
+        dist.all_reduce(square)
+    return param.grad / square.sqrt()
+
+
+def clips_through_torch(optimizer, param):
+    torch.nn.utils.clip_grad_norm_(optimizer.params, 0.1)
+    return param.grad.clone()
+
+
+@pytest.mark.parametrize(
+    ("build", "modes"),
+    [
+        pytest.param(lambda params: Custom(params, logs_a_norm), BOTH, id="logs"),
+        pytest.param(lambda params: Custom(params, shares_its_norm), ORIG, id="all_reduces"),
+        pytest.param(lambda params: Custom(params, clips_through_torch), BOTH, id="clips"),
+        pytest.param(lambda params: Wrapping(torch.optim.Adagrad(params, eps=1e-3)), BOTH, id="wraps"),
+        pytest.param(
+            lambda params: type("Mine", (torch.optim.AdamW,), {})(params, eps=1e-3, fused=True),
+            BOTH,
+            id="fused",
+        ),
+    ],
+)
+@distributed
+def test_those_that_fit_train_as_on_the_plain_model(build, modes):
+    def script(model):
+        warnings.simplefilter("error")
+        for param in model.parameters():
+            param.is_piece = not isinstance(model, Net)
+        optimizer = build(list(model.parameters()))
+        steps = []
+        optimizer.register_step_post_hook(lambda *_: steps.append(1))
+        train(model, optimizer=optimizer)
+        return steps, len(getattr(optimizer, "norms", ())) / len(list(model.parameters()))
+
+    same_script(script, modes=modes, transports=["shm"])
+
+
+@distributed
+def test_the_trial_draws_no_random_numbers():
+    def states(accepts_shards):
+        _, model = pair()
+        random.seed(0)
+        optimizer = Custom(
+            model.parameters(), lambda _, p: p.grad + torch.randn_like(p) + 0 * random.random()
+        )
+        optimizer.accepts_shards = accepts_shards
+        train(model, optimizer=optimizer, steps=1)
+        return torch.rand(()).item(), random.random()
+
+    warnings.simplefilter("error")
+    assert states(False) == states(True)
+
+
+@distributed
+def test_a_compiled_step_stays_compiled():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    halved = torch.compile(lambda grad: grad / 2, backend=backend, fullgraph=True, dynamic=True)
+    warnings.filterwarnings("error", ".*could not be tried")
+    plain, model = pair()
+    train(plain, optimizer=Custom(plain.parameters(), lambda _, param: param.grad / 2))
+    optimizer = Custom(model.parameters(), lambda _, param: halved(param.grad))
+    train(model, optimizer=optimizer)
+    assert len(graphs) == 1
+    assert_same_params(model, plain)
+    with refused(model, RuntimeError, "needs whole tensors"):
+        torch.compile(Custom(model.parameters(), trust_ratio).step, backend="eager")()
+
+
+@distributed
+def test_one_that_cannot_be_tried_gets_a_warning_and_no_harm():
+    def with_a_generator(model):
+        optimizer = Custom(model.parameters(), lambda self, param: param.grad / next(self.schedule))
+        optimizer.schedule = (1 + index // len(optimizer.params) for index in itertools.count())
+        return optimizer
+
+    def with_a_closure(model):
+        def direction(_, param):
+            next(model.parameters()).mul_(1.0)
+            return param.grad
+
+        return Custom(model.parameters(), direction)
+
+    for build in with_a_generator, with_a_closure:
+        plain, model = pair(use_orig_params=True)
+        train(plain, optimizer=build(plain))
+        with pytest.warns(UserWarning, match="Custom could not be tried.*accepts_shards"):
+            train(model, optimizer=build(model))
+        assert_same_params(model, plain)
+
+
+@distributed
+def test_the_cures():
+    def whole(model):
+        sharded = not isinstance(model, Net)
+        params = model.parameters()
+        inner = (
+            WholeOptimizer(Custom, params, direction=centralised) if sharded else Custom(params, centralised)
+        )
+        train(model, optimizer=Wrapping(inner))
+
+    same_script(whole, modes=ORIG, transports=["shm"])
+    same_script(
+        lambda model: train(model, optimizer=Custom(model.parameters(), centralised)),
+        modes=ORIG,
+        transports=["auto"],
+        sharding_strategy=ShardingStrategy.NO_SHARD,
+    )
+    model = shard(Net())
+    backward(model, 0)
+    for optimizer in Custom(model.parameters(), trust_ratio), torch.optim.Adafactor(model.parameters()):
+        before = next(model.parameters()).detach().clone()
+        optimizer.accepts_shards = True
+        optimizer.step()
+        assert not torch.equal(next(model.parameters()), before)
