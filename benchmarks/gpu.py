@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from harness import Trainer, markdown_table
+from harness import Trainer, floor, markdown_table
 from models import Batch, Workload, gpt
 from torch import nn
 from torch.distributed import fsdp as torch_fsdp
@@ -28,8 +28,8 @@ from fsdp_flat.wrap import ModuleWrapPolicy
 FAKE_WORLD_SIZE = 8
 WARM_UP_ROUNDS = 3
 MIB = 2**20
-#: For each parameter, the fp32 shard, its gradient and AdamW's two moments.
-BYTES_AT_REST = 16
+#: For each parameter, the fp32 shard and AdamW's two moments. Its gradient need not exist at the peak.
+BYTES_AT_REST = 12
 
 DEEP = gpt(layers=96, width=128, vocabulary=256, tokens=64)
 LARGE = gpt(layers=18, width=2048, vocabulary=32768, tokens=4096, param_dtype=torch.bfloat16)
@@ -78,6 +78,7 @@ PEERS = {
     "FSDP2": fsdp2,
 }
 CONTENDERS = OURS | PEERS
+FLOOR = "floor (no sharding)"
 
 
 class Bench:
@@ -98,6 +99,7 @@ class Bench:
         The fake group's gradients are garbage, and a GPU's speed depends on the values that it multiplies.
         """
         trainers = {name: self.trainer(name) for name in CONTENDERS}
+        trainers[FLOOR] = floor(copy.deepcopy(self.template).to(self.device), self.workload)
         first = {name: [p.detach().clone() for p in t.optimized_params()] for name, t in trainers.items()}
         times: dict[str, list[float]] = {name: [] for name in trainers}
         synchronize = torch.get_device_module(self.device).synchronize
@@ -113,26 +115,24 @@ class Bench:
                 times[name].append(1000 * (time.perf_counter() - start))
         return {name: statistics.median(each[WARM_UP_ROUNDS:]) for name, each in times.items()}
 
-    def overheads(self) -> dict[str, float]:
-        """Peak reserved MiB of each, less shards, their gradients, optimizer state and activations."""
+    def peaks(self) -> tuple[dict[str, float], float]:
+        """Peak reserved MiB of each, and how many of them are shards, optimizer state and activations."""
         numel = sum(param.numel() for param in self.template.parameters())
         needed = BYTES_AT_REST * numel / dist.get_world_size() + self._activation_bytes()
-        return {name: (self._peak_reserved(name) - needed) / MIB for name in CONTENDERS}
+        return {name: self._peak_reserved(name) / MIB for name in CONTENDERS}, needed / MIB
 
-    def _activation_bytes(self) -> int:
-        """What the plain model saves for backward, apart from its weights."""
+    def _activation_bytes(self) -> float:
+        """The plain model's peak of live tensors in a step, less weights and their gradients."""
         model = copy.deepcopy(self.template).to(self.device, self.workload.param_dtype)
-        saved = {}
-
-        def note(tensor: torch.Tensor) -> None:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda packed: packed):
-            model(*self.batch)
-        weights = {param.untyped_storage().data_ptr() for param in model.parameters()}
-        nbytes = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
-        saved.clear()
-        return nbytes
+        for param in model.parameters():
+            param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+        model(*self.batch).backward()  # libraries allocate their workspaces once
+        if self.device.type == "cpu":
+            return float("nan")
+        self._reset_peak()
+        before = torch.accelerator.memory_allocated()
+        model(*self.batch).backward()
+        return torch.accelerator.max_memory_allocated() - before
 
     def _peak_reserved(self, name: str) -> float:
         before = self._reset_peak()
@@ -206,7 +206,9 @@ def main() -> None:
         print(setting, flush=True)
     deep, large = (Bench(w, device) for w in ((SMALL_DEEP, SMALL_LARGE) if args.rehearse else (DEEP, LARGE)))
     # Memory goes first, while nothing else is on the device.
-    report(f"Memory overhead: {large.workload.description}", "MiB", large.overheads(), 2)
+    peaks, needed = large.peaks()
+    title = f"Memory beyond {needed:.0f} MiB of shards, optimizer state and activations"
+    report(f"{title}: {large.workload.description}", "MiB", {n: p - needed for n, p in peaks.items()}, 2)
     report(f"Bound by the host: {deep.workload.description}", "ms", deep.milliseconds(args.rounds), 2)
     report(f"Bound by compute: {large.workload.description}", "ms", large.milliseconds(args.rounds), 1.05)
     dist.barrier()

@@ -58,8 +58,9 @@ class FloorTrainer(Trainer):
     """
 
     def optimized_params(self) -> list[nn.Parameter]:
-        numel = sum(param.numel() for param in super().optimized_params())
-        share = nn.Parameter(torch.randn(math.ceil(numel / dist.get_world_size())))
+        params = super().optimized_params()
+        numel = math.ceil(sum(param.numel() for param in params) / dist.get_world_size())
+        share = nn.Parameter(torch.randn(numel, device=params[0].device))
         share.grad = torch.randn_like(share)
         return [share]
 

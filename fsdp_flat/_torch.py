@@ -27,16 +27,16 @@ will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 #: Tells the running backward from those around it, as under a reentrant checkpoint.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 running_node: Callable[[], Any] = torch._C._current_autograd_node
+#: Autograd numbers the nodes that a thread makes.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 _NO_LABEL = contextlib.nullcontext()
 
 
 def in_backward() -> bool:
     return backward_id() != -1
-
-
-def in_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
@@ -53,17 +53,8 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread makes."""
-    return torch.autograd._get_sequence_nr()
-
-
 def node_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

@@ -269,12 +269,12 @@ class FlatParamHandle:
             self._shown_version = weights[0]._version
             bindings.show(weights, to_compute=True)
 
-    def unbind(self) -> RuntimeError | None:
+    def unbind(self, check: bool = True) -> RuntimeError | None:
         """Put the attributes at rest. Returns the error to raise if the weights were changed."""
         bindings = self.bindings()
         if bindings is None or bindings.shown is None:
             return None
-        unchanged = bindings.shown_version() == self._shown_version and bindings.is_intact()
+        unchanged = not check or (bindings.shown_version() == self._shown_version and bindings.is_intact())
         bindings.rest()
         if unchanged:
             return None

@@ -13,6 +13,9 @@ from .pool import Buffer
 from .streams import Event, Lane
 from .topology import Topology
 
+#: A smaller gradient shard is kept even on an accelerator, as making its views again would slow the host.
+SHED_BYTES = 2**20
+
 
 def attach_grad(param: torch.Tensor, grad: torch.Tensor) -> None:
     """Set `param.grad`, even to a shape, dtype or device that torch's own check would refuse."""
@@ -203,6 +206,17 @@ class Gradient:
     def free(self) -> None:
         """Let go of the memory that lasts from step to step. Any `.grad` keeps its values."""
         self._reduced = None
+
+    def shed(self) -> None:
+        """Before a forward: leave to its activations the memory of gradients that were set to None.
+
+        Not on the CPU, where fresh pages are slow and the heap would only fragment.
+        """
+        reduced = self._reduced
+        if reduced is None or reduced.nbytes < SHED_BYTES or not self._streams.caches_memory:
+            return
+        if not (self._offloaded or self._began or reduced.outside_users()):
+            self.free()
 
     def is_unreduced(self, param: torch.Tensor) -> bool:
         return self.unreduced is not None and any(

@@ -57,6 +57,7 @@ class Pass:
             moved = 0
             for index, handle in enumerate(members):
                 handle.reshard()
+                handle.gradient.shed()
                 moved |= handle.has_moved() << index
                 transport.publish(handle.shard, handle.compute_dtype())
             if moved := transport.open(action, moved):
@@ -215,7 +216,7 @@ class Backward(Pass):
         """Undo `_wake`, and take the gradients that a reentrant checkpoint has left on the weights."""
         call.awake = False
         for handle, leaves in self._awake.pop(call):
-            handle.unbind()
+            handle.unbind(check=False)
             grads = [leaf.grad for leaf in leaves]
             if any(map(operator.is_not, grads, itertools.repeat(None))):
                 for leaf in leaves:

@@ -116,8 +116,7 @@ class Pool:
             buffer = Buffer.allocate(nbytes, self.device)
             # The allocator may hand out memory that the compute stream has yet to finish with.
             buffer.released = self.streams.record()
-        with self.streams.on(lane):
-            self.streams.wait(buffer.released)
+        self.streams.wait(buffer.released, lane)
         return buffer
 
     def give(self, buffer: Buffer, last_use: Event) -> None:

@@ -23,7 +23,7 @@ def average(model):
         return
     params = list(model.parameters())
     grads = [torch.zeros_like(p) if p.grad is None else p.grad.detach().to_dense() for p in params]
-    used = torch.tensor([param.grad is not None for param in params])
+    used = torch.tensor([param.grad is not None for param in params], device=grads[0].device)
     total = torch.cat([each.flatten().to(torch.complex128) for each in (used, *grads)])
     dist.all_reduce(total)
     users, *means = (total / dist.get_world_size()).split([len(used), *(grad.numel() for grad in grads)])

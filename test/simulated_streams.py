@@ -118,6 +118,8 @@ def _describe(access):
 class Simulation(streams.Streams):
     """Stands in for the CPU's streams inside `installed`. Wrap the model there."""
 
+    caches_memory = True
+
     def __init__(self, backend, offload):
         self.trace = []
         #: How many buffers were allocated, by the pool or for gradients.
@@ -132,17 +134,17 @@ class Simulation(streams.Streams):
     @contextlib.contextmanager
     def on(self, lane):
         before = self._current
-        self._current = before if lane is None else lane.name.lower()
+        self._current = self._timeline(lane)
         try:
             yield
         finally:
             self._current = before
 
-    def record(self):
-        return self._record(self._current)
+    def record(self, lane=None):
+        return self._record(self._timeline(lane))
 
-    def wait(self, event):
-        self._follow(self._current, event, _caller())
+    def wait(self, event, lane=None):
+        self._follow(self._timeline(lane), event, _caller())
 
     def block(self, event):
         self._follow(HOST, event, _caller())
@@ -194,6 +196,9 @@ class Simulation(streams.Streams):
             non_blocking = op is aten.copy_.default and args[2:] == (True,)
             if op is aten._local_scalar_dense.default or (True in homes and not non_blocking):
                 self._follow(HOST, self.record())
+
+    def _timeline(self, lane):
+        return self._current if lane is None else lane.name.lower()
 
     def _record(self, timeline):
         event = next(self._serials)

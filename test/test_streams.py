@@ -198,6 +198,19 @@ def test_steady_steps(strategy, offload):
     on_ranks(scenario, body)
 
 
+@pytest.mark.parametrize("script", [train, accumulate, recover])
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "HYBRID_SHARD"])
+def test_large_gradient_shards_are_freed_without_a_race(script, strategy):
+    def freed(trace):
+        return -sum(entry.nbytes for entry in trace if type(entry) is Allocation and entry.nbytes < 0)
+
+    scenario = Scenario(script, strategy, "nccl", False, OPTIONS[3])
+    with mock.patch("fsdp_flat.gradient.SHED_BYTES", 0):
+        trace = simulate(scenario)
+    assert first_race(trace) is None
+    assert freed(trace) > freed(simulate(scenario))
+
+
 @pytest.mark.parametrize("offload", [False, True], ids=["resident", "offload"])
 def test_communication_may_overlap_compute(offload):
     """In a steady step, no wait keeps a collective from running beside some matrix product."""

@@ -89,18 +89,20 @@ class CollectiveTransport(Transport):
             self.channel.agree(action)  # gloo aborts the process when collectives do not match
         else:
             self.channel.note(action)
+        self.streams.wait(after, lane)
         with self.streams.on(lane):
-            self.streams.wait(after)
             # Without `async_op`, NCCL enqueues on the current stream and the host goes on.
             work = collective(*tensors, group=self.group.process_group, async_op=self._on_host, **options)
-            enqueued = self.streams.record()
+        if not self._on_host:
+            enqueued = self.streams.record(lane)
+            return lambda: enqueued
 
         def finish() -> Event:
             with self.streams.on(lane):
                 self.group.finish(work, action)
-                return self.streams.record()
+            return self.streams.record(lane)
 
-        return finish if self._on_host else lambda: enqueued
+        return finish
 
 
 class _HostGradient(torch.Tensor):
@@ -128,6 +130,5 @@ class HookTransport(CollectiveTransport):
             mean.copy_(output if self._sharded else grad)
 
         self._launch(Lane.REDUCE, self.streams.record(), action, call_hook)
-        with self.streams.on(Lane.REDUCE):
-            done = self.streams.record()
+        done = self.streams.record(Lane.REDUCE)
         return lambda: done

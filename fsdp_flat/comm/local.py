@@ -24,6 +24,5 @@ class LocalTransport(Transport):
         return lambda: filled
 
     def _all_gather(self, buffer: Buffer, shard_bytes: int, after: Event, action: str) -> Pending:
-        with self.streams.on(Lane.GATHER):
-            copied = after or self.streams.record()
+        copied = after or self.streams.record(Lane.GATHER)
         return lambda: copied

@@ -103,9 +103,7 @@ class Transport:
 
     def follow_compute(self) -> None:
         """Make gathers follow whatever the compute stream has done to the shards."""
-        written = self.streams.record()
-        with self.streams.on(Lane.GATHER):
-            self.streams.wait(written)
+        self.streams.wait(self.streams.record(), Lane.GATHER)
 
     def close(self, action: str, bits: int = 0, *, may_defer: bool = False) -> int:
         """Stop reading shards, and check that the ranks agree. Returns the OR of their `bits`.
@@ -136,7 +134,7 @@ class Transport:
         buffer = self.pool.take(cut.whole.numel * dtype.itemsize, lane)
         with streams.on(lane):
             buffer.flat(dtype, cut.own.numel, cut.before.numel).copy_(shard.local, non_blocking=True)
-            uploaded = streams.record() if shard.offloaded else None
+        uploaded = streams.record(lane) if shard.offloaded else None
         self._last_upload = uploaded or self._last_upload
         pending = self._all_gather(buffer, cut.own.numel * dtype.itemsize, uploaded, f"gathered {unit}")
         return Gather(buffer, dtype, self.pool, pending)

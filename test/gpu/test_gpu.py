@@ -1,4 +1,4 @@
-"""Real streams, NCCL and the caching allocator. These need one CUDA card, torch and pytest, and no more.
+"""Real streams, NCCL and the caching allocator. These need one CUDA card, torch, pytest and hypothesis.
 
 Most tests have a rehearsal on the CPU, which shows only that the test itself runs. Starting CUDA takes
 seconds, so each test goes through many cases on one set of ranks.
@@ -6,13 +6,25 @@ seconds, so each test goes through many cases on one set of ranks.
 
 import contextlib
 import itertools
+import os
 
 import pytest
 import stream_scripts as scripts
 import torch
+import torch.distributed as dist
 from common import Net, assert_same_params, batch, loss, seeded, shard
+from hypothesis import HealthCheck, Phase, given, settings
+from random_programs import assert_case_matches_plain, cases
+from replica import named
 
-from fsdp_flat import CPUOffload, FullOptimStateDictConfig, ShardingStrategy, StateDictType, streams
+from fsdp_flat import (
+    CPUOffload,
+    FullOptimStateDictConfig,
+    OutOfStepError,
+    ShardingStrategy,
+    StateDictType,
+    streams,
+)
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.checkpoint import load_checkpoint, save_checkpoint
 from fsdp_flat.optim import Adafactor
@@ -29,11 +41,11 @@ on_gpu_and_cpu = pytest.mark.parametrize(
 
 
 def on_ranks(body, kind, backend, world_size):
-    """Call `body(device)`. NCCL ranks have a card each, and gloo ranks share one."""
-    if kind == "cuda" and backend == "nccl" and world_size > CARDS:
-        pytest.skip(f"needs {world_size} GPUs")
+    """Call `body(device)`. Ranks share cards if there are too few."""
 
     def main():
+        if world_size > CARDS:  # NCCL lets ranks share a card only if it takes them for different hosts
+            os.environ["NCCL_HOSTID"] = f"host{dist.get_rank()}"
         body(torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu"))
 
     backend = backend if kind == "cuda" else "gloo"
@@ -70,6 +82,26 @@ def test_training_matches_plain(kind, backend, world_size, transport):
     on_ranks(body, kind, backend, world_size)
 
 
+@on_gpu_and_cpu
+@pytest.mark.parametrize(("backend", "world_size"), [("nccl", 1), ("nccl", 2), ("nccl", 4), ("gloo", 2)])
+def test_random_programs_match_plain(kind, backend, world_size):
+    drawn = []
+    draws = settings(
+        max_examples=30 if kind == "cuda" else 2,
+        derandomize=True,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    draws(given(cases)(lambda case: drawn.append(case)))()
+
+    def body(device):
+        for case in drawn:
+            with named(**case):
+                assert_case_matches_plain(device, **case)
+
+    on_ranks(body, kind, backend, world_size)
+
+
 class SlowStreams(streams.Streams):
     """The device's streams, of which one idles before each piece of work. None is the compute stream."""
 
@@ -77,6 +109,7 @@ class SlowStreams(streams.Streams):
         self.slow, self.delays = None, 0
         self._real, self._lane = streams.streams_for(device), None
         self._idle = torch.cuda._sleep if device.type == "cuda" else lambda cycles: None
+        self.caches_memory = self._real.caches_memory
         self.record, self.block = self._real.record, self._real.block
         streams.BY_DEVICE[device] = self
 
@@ -90,9 +123,10 @@ class SlowStreams(streams.Streams):
         finally:
             self._lane = before
 
-    def wait(self, event):
-        self._real.wait(event)
-        self._delay()
+    def wait(self, event, lane=None):
+        self._real.wait(event, lane)
+        with self.on(lane):
+            pass  # entering is what delays
 
     def _delay(self):
         if self._lane is self.slow:
@@ -102,9 +136,13 @@ class SlowStreams(streams.Streams):
 
 @on_gpu_and_cpu
 @pytest.mark.parametrize(
-    ("backend", "world_size", "strategy"), [("nccl", 1, "FULL_SHARD"), ("gloo", 4, "HYBRID_SHARD")]
+    ("backend", "world_size", "strategy"),
+    [("nccl", 1, "FULL_SHARD"), ("nccl", 4, "HYBRID_SHARD"), ("gloo", 4, "HYBRID_SHARD")],
 )
 def test_a_slow_stream_changes_no_result(kind, backend, world_size, strategy):
+    if (kind, backend, world_size) == ("cpu", "nccl", 4):
+        pytest.skip("its rehearsal is the one with gloo")
+
     def body(device):
         slowed = SlowStreams(device)
         options = {"sharding_strategy": ShardingStrategy[strategy], "transport": "collective"}
@@ -130,7 +168,7 @@ def test_a_slow_stream_changes_no_result(kind, backend, world_size, strategy):
 def test_the_delays_are_long_enough_to_show_a_race():
     def body(device):
         slowed = SlowStreams(device)
-        slowed.slow, slowed.wait = Lane.GATHER, lambda event: None
+        slowed.slow, slowed.wait = Lane.GATHER, lambda *_: None
         with pytest.raises(AssertionError, match="not close"):
             assert_script_matches_plain(scripts.train, device, transport="collective")
 
@@ -153,6 +191,32 @@ def test_steady_steps_neither_reserve_memory_nor_synchronize():
         assert len(set(figures[3:])) == 1, figures
 
     on_ranks(body, "cuda", "nccl", 1)
+
+
+@needs_gpu
+def test_a_forward_has_the_memory_of_gradients_that_were_set_to_none():
+    def body(device):
+        model = FSDP(torch.nn.Linear(1024, 1024), device_id=device, transport="collective")
+        inputs, held = torch.ones(1024, device=device), []
+        model.module.register_forward_pre_hook(lambda *_: held.append(torch.cuda.memory_allocated()))
+        for set_to_none in False, False, True, True:
+            model.zero_grad(set_to_none)
+            model(inputs).sum().backward()
+        assert held[1] - held[2] >= 4 * 1024 * 1024
+        assert held[2] == held[3]
+
+    on_ranks(body, "cuda", "nccl", 1)
+
+
+@needs_gpu
+def test_ranks_out_of_step_under_nccl_get_an_error_before_any_gradient():
+    def body(device):
+        model = shard(seeded(), device_id=device)
+        with pytest.raises(OutOfStepError, match=r"blocks\.0.*blocks\.1"):
+            model.blocks[dist.get_rank()](batch()).sum().backward()
+        assert all(param.grad is None for param in model.parameters())
+
+    on_ranks(body, "cuda", "nccl", 2)
 
 
 @needs_gpu
@@ -184,7 +248,7 @@ def test_offloaded_shards_and_gradients_are_pinned(kind):
 
 
 @on_gpu_and_cpu
-@pytest.mark.parametrize(("backend", "world_size"), [("nccl", 1), ("gloo", 2)])
+@pytest.mark.parametrize(("backend", "world_size"), [("nccl", 1), ("nccl", 2), ("gloo", 2)])
 def test_devices_of_gathered_optimizer_state(kind, backend, world_size):
     def body(device):
         for to_cpu, offload, orig in itertools.product([False, True], repeat=3):
@@ -206,7 +270,7 @@ def test_devices_of_gathered_optimizer_state(kind, backend, world_size):
 
 
 @on_gpu_and_cpu
-@pytest.mark.parametrize(("backend", "world_size"), [("nccl", 1), ("gloo", 2)])
+@pytest.mark.parametrize(("backend", "world_size"), [("nccl", 2), ("gloo", 2)])
 def test_whole_tensor_optimizer_resumes_from_a_folder_and_from_the_host(kind, backend, world_size, tmp_path):
     def body(device):
         plain = seeded()
