@@ -218,6 +218,16 @@ class Gradient:
         if not (self._offloaded or self._began or reduced.outside_users()):
             self.free()
 
+    def in_one_piece(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+        """The shard with zeros as padding, if `grads`, one for each param, still lie where they were put."""
+        if self._reduced is None or [g if g is None else g.data_ptr() for g in grads] != [
+            view.data_ptr() for view in self._views()
+        ]:
+            return None
+        if gaps := [self._reduced.flat(self._dtype, end - begin, begin) for begin, end in self._cut.own.gaps]:
+            torch._foreach_zero_(gaps)  # a hook, or scaling by NaN, may have written there
+        return self._reduced.flat(self._dtype, self._cut.own.numel)
+
     def is_unreduced(self, param: torch.Tensor) -> bool:
         return self.unreduced is not None and any(
             param.grad is grad for grad in self.unreduced.grads.values()

@@ -1,6 +1,7 @@
 """A unit: a wrapped module, and the handles that are gathered and released with it."""
 
 import weakref
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -73,9 +74,21 @@ class UnitModule(nn.Module):
     _fsdp_wrapped_module: nn.Module
 
 
+def modules_in(module: nn.Module) -> Iterable[nn.Module]:
+    """As `module.modules()`, in a third of the time, because it builds no names."""
+    found: dict[nn.Module, None] = {}
+    stack: list[nn.Module | None] = [module]
+    while stack:
+        if (each := stack.pop()) is not None and each not in found:
+            found[each] = None
+            if each._modules:
+                stack += reversed(each._modules.values())
+    return found
+
+
 def wrappers_in(module: nn.Module) -> list[UnitModule]:
     """All wrappers under `module`, itself included, outer ones first."""
-    return [each for each in module.modules() if isinstance(each, UnitModule)]
+    return [each for each in modules_in(module) if isinstance(each, UnitModule)]
 
 
 def units_in(module: nn.Module) -> list[Unit]:
