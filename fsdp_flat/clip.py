@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterable
 
 import torch
+from torch import nn
 
 from .comm import Group
 from .flat_param import FlatParamHandle, handle_of
 from .runtime import RUNTIME
 from .tensor_parallel import split_groups
+from .unit import modules_in
 
-_BLAS_NUMEL = 2**15
+_BLAS_NUMEL = 2**12
 
 
 def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> None:
@@ -35,6 +37,28 @@ def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor
 
     A parameter that is not sharded is taken to have the same gradient on all ranks.
     """
+    return _norm_of(_collect(params, norm_type), norm_type)
+
+
+@torch.no_grad()
+def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
+    collected = _collect(params, norm_type)
+    norm = _norm_of(collected, norm_type)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    if not (factor.is_cpu and factor == 1):  # on the CPU it costs nothing to look, and most steps need none
+        for each in collected:
+            for (_, device), grads in each.by_kind().items():
+                torch._foreach_mul_(grads[::-1], factor.to(device))  # the last ones are still in the cache
+    return norm
+
+
+def parameters_of(model: nn.Module) -> list[nn.Parameter]:
+    """`model.parameters()`, which itself takes longer than clipping a small model."""
+    found = {id(param): param for module in modules_in(model) for param in module._parameters.values()}
+    return [param for param in found.values() if param is not None]
+
+
+def _collect(params: Iterable[torch.Tensor], norm_type: float) -> list["_Gradients"]:
     RUNTIME.settle()
     by_handle: dict[FlatParamHandle | None, list[torch.Tensor]] = collections.defaultdict(list)
     for param in params:
@@ -43,26 +67,33 @@ def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor
     for handle, members in by_handle.items():
         groups = (handle.transport.group, *split_groups(handle)) if handle else ()
         device = handle.topology.device if handle else members[0].device
-        by_groups.setdefault(groups, _Gradients(groups, device, norm_type)).add(handle, members)
-    present = [grad for each in by_groups.values() for grad in each.grads if grad is not None]
+        if groups not in by_groups:
+            by_groups[groups] = _Gradients(groups, device, norm_type)
+        by_groups[groups].add(handle, members)
+    return list(by_groups.values())
+
+
+def _norm_of(collected: list["_Gradients"], norm_type: float) -> torch.Tensor:
+    if not collected:
+        return torch.zeros(())
+    present = [grad for each in collected for grad in each.grads if grad is not None]
     dtypes = {grad.dtype for grad in present} or {torch.float32}
     dtype = functools.reduce(torch.promote_types, dtypes).to_real()
-    if not by_groups:
-        return torch.zeros(())
-    device = present[0].device if present else next(iter(by_groups.values())).device
+    device = present[0].device if present else collected[0].device
     # torch takes the norm of each parameter's norm, so for order 0 it counts parameters.
-    norms = [each.norms().to(device) for each in by_groups.values()]
+    norms = [each.norms().to(device) for each in collected]
     return torch.linalg.vector_norm(torch.cat(norms), norm_type).to(dtype)
 
 
 class _Gradients:
-    """The gradients that are sharded over the same groups. All ranks list as many, None or not."""
+    """The gradients that are sharded over the same groups."""
 
     def __init__(self, groups: tuple[Group, ...], device: torch.device, order: float) -> None:
         self.grads: list[torch.Tensor | None] = []
         self.device = device
         self._groups, self._order = groups, order
         self._dtype = torch.float32
+        self._count = 0  # of parameters, which unlike that of `grads` is the same on all ranks
 
     def add(self, handle: FlatParamHandle | None, params: list[torch.Tensor]) -> None:
         if handle is not None and (handle.summoned or handle.gradient.unreduced is not None):
@@ -70,17 +101,27 @@ class _Gradients:
                 check_reduced(handle, param, "clip_grad_norm_")
         if any(param.dtype.to_real() == torch.float64 for param in (params[:1] if handle else params)):
             self._dtype = torch.float64
-        if handle is None or handle.use_orig_params or self._order > 0:
-            self.grads += [param.grad for param in params]
-        elif (flat := params[0].grad) is None:
-            self.grads += [None] * len(handle.originals)
-        else:  # the zeros of the padding would count
-            self.grads += handle.cut.own.views(flat)
+        self._count += len(params)
+        grads = [param.grad for param in params]
+        if handle is not None and handle.use_orig_params and self._order > 0:
+            flat = handle.gradient.in_one_piece(grads)
+            grads = grads if flat is None else [flat]
+        elif handle is not None and not handle.use_orig_params and self._order <= 0:
+            # The zeros of the padding would count.
+            grads = [None] * len(handle.originals) if grads[0] is None else [*handle.cut.own.views(grads[0])]
+        self.grads += grads
+
+    def by_kind(self) -> dict[tuple[torch.dtype, torch.device], list[torch.Tensor]]:
+        found = collections.defaultdict(list)
+        for grad in self.grads:
+            if grad is not None and grad.numel():
+                found[grad.dtype, grad.device].append(grad)
+        return found
 
     def norms(self) -> torch.Tensor:
         """Norms over all ranks, from which the total norm follows."""
         norms, order = self._local_norms(), self._order
-        action = f"took the {order:g}-norm of {len(self.grads)} gradients (clip_grad_norm_)"
+        action = f"took the {order:g}-norm of {self._count} gradients (clip_grad_norm_)"
         for group in self._groups:
             everyone = group.gather_small(action, norms)
             norms = everyone.view(-1) if order else everyone.sum(0)
@@ -91,32 +132,20 @@ class _Gradients:
         order = self._order
         # A missing piece counts as the value that changes nothing.
         blank = torch.full((), math.inf if order < 0 else 0.0, dtype=self._dtype, device=self.device)
-        by_kind: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = collections.defaultdict(list)
-        for grad in self.grads:
-            if grad is not None and grad.numel():
-                by_kind[grad.dtype, grad.device].append(grad)
         if not order:
             return torch.stack([blank if g is None else g.count_nonzero().to(blank) for g in self.grads])
-        found = [_each_norm(grads, order).to(blank) for grads in by_kind.values()]
+        found = [_each_norm(grads, order).to(blank) for grads in self.by_kind().values()]
         return torch.linalg.vector_norm(torch.cat([blank.view(1), *found]), order).view(1)
 
 
 def _each_norm(grads: list[torch.Tensor], order: float) -> torch.Tensor:
     """The norms of gradients of one dtype and device, in any order."""
-    dtype, squares = torch.promote_types(grads[0].dtype, torch.float32), []
+    dtype, found = torch.promote_types(grads[0].dtype, torch.float32), []
     if order == 2 and grads[0].is_cpu and grads[0].dtype == torch.float32:
         # BLAS is twice as fast as torch's own norm on the CPU, and loses fewer digits.
-        squares = [torch.dot(*[grad.reshape(-1)] * 2) for grad in grads if grad.numel() > _BLAS_NUMEL]
+        if large := [grad.ravel() for grad in grads if grad.numel() > _BLAS_NUMEL]:
+            found.append(torch.stack([grad.dot(grad) for grad in large]).sqrt())
         grads = [grad for grad in grads if grad.numel() <= _BLAS_NUMEL]
-    rest = torch._foreach_norm(grads, order, dtype=dtype) if grads else ()
-    return torch.stack([*rest, *(square.sqrt() for square in squares)])
-
-
-@torch.no_grad()
-def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
-    params = list(params)
-    norm = total_norm(params, norm_type)
-    # On the CPU it costs nothing to look, and most steps need no clipping.
-    if not (norm.is_cpu and max_norm / (norm + 1e-6) >= 1):
-        torch.nn.utils.clip_grads_with_norm_([p for p in params if p.numel()], max_norm, norm)
-    return norm
+    if grads:
+        found.append(torch.stack(torch._foreach_norm(grads, order, dtype=dtype)))
+    return torch.cat(found)

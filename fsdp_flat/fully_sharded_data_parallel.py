@@ -334,7 +334,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
                 "clip_grad_norm_ cannot run inside summon_full_params, or between unshard() and reshard(). "
                 "Call it before or after."
             )
-        return clip.clip_grad_norm(self.parameters(), float(max_norm), float(norm_type))
+        return clip.clip_grad_norm(clip.parameters_of(self), float(max_norm), float(norm_type))
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Average gradients with `hook(state, whole, shard)`, or under NO_SHARD `hook(state, grad)`."""

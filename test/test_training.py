@@ -326,6 +326,25 @@ def test_clipping(use_orig_params):
             assert_same_grads(model, plain, rtol=1e-4, atol=1e-7)
 
 
+@distributed
+def test_clipping_sees_gradients_that_were_replaced_or_dropped_and_no_padding():
+    plain, model = pair(use_orig_params=True)
+    backward_both(plain, model)
+    for param in model.parameters():
+        param.grad.fill_(torch.nan)
+    assert model.clip_grad_norm_(0.05).isnan()  # which spreads to the padding
+    for each in plain, model:
+        each.zero_grad(set_to_none=False)
+    backward_both(plain, model)
+    for each in plain, model:
+        named = dict(each.named_parameters())
+        named["blocks.0.up.weight"].grad = named["blocks.0.up.weight"].grad * 3
+        named["blocks.1.down.weight"].grad = None
+    expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.05)
+    torch.testing.assert_close(model.clip_grad_norm_(0.05), expected)
+    assert_same_grads(model, plain, rtol=1e-4, atol=1e-7)
+
+
 @both_modes
 @distributed
 def test_the_norm_has_the_dtype_of_the_gradients(use_orig_params):
