@@ -16,7 +16,7 @@ from ..errors import ShardedError
 from ..flat_param import FlatParamHandle, handle_of
 from ..layout import Shape
 from ..tensor_parallel import blocks_of
-from ..unit import UnitModule
+from ..unit import wrappers_in
 from . import _torch
 from .blocks import in_block, placed
 from .names import owners_of
@@ -37,7 +37,7 @@ def install(load_model: Callable[[nn.Module, Any, bool, bool], Any]) -> None:
     # A plain module that holds wrappers does not call their `load_state_dict`, nor tell them of errors.
     @functools.wraps(load_module)
     def load_with_units(self: nn.Module, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        sharded = any(isinstance(module, UnitModule) for module in self.modules())
+        sharded = bool(wrappers_in(self))
         return (load_model if sharded else load_module)(self, state_dict, strict, assign)
 
     @functools.wraps(save_optimizer)
@@ -117,7 +117,9 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
     if not sharded or owners_of(optimizer):
         return raw
     state = dict(raw["state"])
-    counters = counter_keys(each for each in state.values() if isinstance(each, Mapping))
+    counters = functools.cache(
+        lambda: counter_keys(s for s in raw["state"].values() if isinstance(s, Mapping))
+    )
     for key, _, handle, number in sharded:
         if key not in state:
             continue
@@ -125,12 +127,14 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
         stop = start + math.prod(held)
         state[key] = dict(state[key])
         for name, value in state[key].items():
-            marked = isinstance(value, PieceTensor)
-            if not isinstance(value, torch.Tensor) or (type(value) is torch.Tensor and value.shape == held):
+            if not isinstance(value, torch.Tensor) or (
+                type(value) is torch.Tensor and (value.shape == held or (shape and not value.ndim))
+            ):
                 continue
+            marked = isinstance(value, PieceTensor)
             try:
                 value = in_block(handle, number if handle.use_orig_params else None, value)
-                if is_cut(shape, name, value, set() if marked else counters):
+                if is_cut(shape, name, value, set() if marked else counters()):
                     check_range(value, start, stop)
                     piece = take_range(value, start, stop, held)
                     state[key][name] = piece if marked else piece.clone()
@@ -140,4 +144,16 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
                 raise ValueError(
                     f"The optimizer's `{name}` for `{handle.names[number]}` cannot be loaded: {error}."
                 ) from None
-    return {**raw, "state": state}
+    groups = [{**group, "params": _Keys(group["params"])} for group in raw["param_groups"]]
+    return {**raw, "state": state, "param_groups": groups}
+
+
+class _Keys(list[Any]):
+    """torch searches this list for each tensor that it loads, which would take quadratic time."""
+
+    @functools.cached_property
+    def _members(self) -> set[Any]:
+        return set(self)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._members

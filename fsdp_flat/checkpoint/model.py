@@ -17,7 +17,7 @@ from ..summon import check_at_rest
 from ..tensor_parallel import blocks_of
 from ..unit import Unit, handles_of
 from .names import flat_key
-from .values import Form, Kind, as_flat_value, copy_to, export, share_scalars
+from .values import Form, Kind, as_flat_value, as_shard, copy_to, export, share_scalars
 
 #: The units whose state dict is being taken, and in which form.
 SAVING: dict[Unit, Form] = {}
@@ -74,9 +74,7 @@ def flat_entries(unit: Unit) -> dict[str, torch.Tensor]:
         if not handle.summoned:
             shard = handle.shard.local.detach()
             if handle.has_moved():  # by a cast, say, and no forward has made a new shard since
-                pieces = handle.pieces()
-                shard = pieces[0].new_zeros(shard.shape)
-                torch._foreach_copy_(handle.cut.own.views(shard), pieces)
+                shard = as_shard(handle, handle.pieces(), handle.params[0].dtype)
             entries[flat_key(number)] = as_flat_value(handle, shard)
     return entries
 

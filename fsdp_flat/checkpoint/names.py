@@ -42,10 +42,13 @@ def flat_key(number: int) -> str:
 
 def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module under each of its names, as state dicts have them."""
-    yield name, module
-    for key, child in module._modules.items():
-        if child is not None:
-            yield from named_modules(child, join_names(name, key))
+    stack = [(name, module)]
+    while stack:
+        name, module = stack.pop()
+        yield name, module
+        if module._modules:
+            children = reversed(module._modules.items())
+            stack += [(join_names(name, key), child) for key, child in children if child is not None]
 
 
 class Names:

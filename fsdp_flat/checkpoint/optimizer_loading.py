@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,15 +10,29 @@ from torch import nn
 from ..api import OptimStateKeyType
 from ..flat_param import FlatParamHandle
 from ..outcomes import together
+from ..tensor_parallel import blocks_of
+from . import _torch
 from .blocks import in_block
 from .names import Names, Place
 from .optimizer import State, check_resting
 from .piece_tensor import PieceTensor
 from .ranks import groups_of, pack, spans_world
-from .values import check_range, take_piece, take_range
+from .values import as_shard, check_range, take_range
 
 # The state of torch's optimizers that is one number for a parameter, whatever its shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+#: Flat elements of a value, from and to, and the shape that they are to have.
+_Range = tuple[int, int, tuple[int, ...]]
+
+
+class _Given(NamedTuple):
+    """The saved state of one original, found to fit."""
+
+    name: str
+    place: Place | None
+    state: State
+    #: What this rank keeps of the values that are cut. It keeps the others whole.
+    ranges: dict[Any, _Range]
 
 
 def to_load(
@@ -33,22 +47,31 @@ def to_load(
         check_structure(saved)
         states = {name: state for key, state in saved["state"].items() if (name := names.canonical(key))}
         for name, found in states.items():
-            if place := names.place(name):
+            if (place := names.place(name)) and blocks_of(place.handle):
                 states[name] = {key: in_block(*place[:2], value) for key, value in found.items()}
-        options = _match_groups(names, groups, saved["param_groups"], states)
+        listed = {id(param): names.of(param) for group in groups for param in group}
+        options = _match_groups(names, groups, listed, saved["param_groups"], states)
         counters = counter_keys(states.values())
-        for param in (param for group in groups for param in group):
-            _check_states(names, param, states, counters)
-    listed = {name for group in saved["param_groups"] for name in group["params"]}
+        given = {
+            at: [_given(name, names, states.get(name, {}), counters) for name in each]
+            for at, each in listed.items()
+        }
+        for handle in names.handles:
+            if not handle.use_orig_params:
+                _check_alike(given.get(id(handle.params[0]), []))
+    saved_names = {name for group in saved["param_groups"] for name in group["params"]}
     # State of no parameter in particular passes through. A parameter's is a dict.
-    state: State = {k: v for k, v in saved["state"].items() if k not in listed and not isinstance(v, Mapping)}
+    state: State = {
+        k: v for k, v in saved["state"].items() if k not in saved_names and not isinstance(v, Mapping)
+    }
     position, param_groups = 0, []
     for params, chosen in zip(groups, options, strict=True):
         numbered = [keys[p] if keys else number for number, p in enumerate(params, position)]
         position += len(params)
         param_groups.append({**chosen, "params": numbered})
         for key, param in zip(numbered, params, strict=True):
-            if found := _state_for(names, param, states, counters):
+            handle, mine = names.flat_handle(param), given[id(param)]
+            if found := mine and (_flat_state(handle, mine) if handle else _own_state(param, mine[0])):
                 state[key] = found
     return {"state": state, "param_groups": param_groups}
 
@@ -98,11 +121,13 @@ def counter_keys(states: Iterable[Mapping[Any, Any]]) -> set[Any]:
     """The keys that are one number for a parameter. For a 0-D one, only the others can tell."""
     counters: set[Any] = set(_COUNTERS)
     shaped: set[Any] = set()
+    last = None
     for state in states:
-        dims = {key: value.dim() for key, value in state.items() if isinstance(value, torch.Tensor)}
-        if any(dims.values()):
+        dims = {key: value.ndim for key, value in state.items() if isinstance(value, torch.Tensor)}
+        if dims != last and any(dims.values()):
             for key, dim in dims.items():
                 (shaped if dim else counters).add(key)
+        last = dims
     return counters - shaped
 
 
@@ -126,10 +151,14 @@ def check_structure(saved: Any) -> None:
 
 
 def _match_groups(
-    names: Names, groups: list[list[torch.Tensor]], saved_groups: list[State], states: dict[str, State]
+    names: Names,
+    groups: list[list[torch.Tensor]],
+    names_of: dict[int, list[str]],
+    saved_groups: list[State],
+    states: dict[str, State],
 ) -> list[State]:
     """The saved options for each of the optimizer's groups."""
-    wanted = [[name for param in group for name in names.of(param)] for group in groups]
+    wanted = [[name for param in group for name in names_of[id(param)]] for group in groups]
     home = {name: at for at, listed in enumerate(wanted) for name in listed}
     saved_home = {
         names.canonical(key): at for at, group in enumerate(saved_groups) for key in group["params"]
@@ -161,36 +190,51 @@ def _match_groups(
     return chosen
 
 
-def _check_states(names: Names, param: torch.Tensor, states: dict[str, State], counters: set[Any]) -> None:
+def _given(name: str, names: Names, state: State, counters: set[Any]) -> _Given:
+    place, ranges = names.place(name), {}
+    shape = place.handle.layout.shapes[place.number] if place else tuple(names.originals[name].shape)
+    for key, value in state.items():
+        if not isinstance(value, torch.Tensor) or (shape and not value.ndim):
+            continue
+        cut = is_cut(shape, key, value, counters)
+        if not (cut or _is_summary(value, state, shape, place)):
+            raise ValueError(
+                f"The optimizer's `{key}` for `{name}` has shape {tuple(value.shape)}, but the parameter has "
+                f"{shape}. The state is another model's."
+            )
+        if place and (needed := _needed(place, value, cut)):
+            ranges[key] = needed
+            try:
+                check_range(value, needed[0], needed[1])
+            except ValueError as error:
+                raise ValueError(f"The optimizer's `{key}` for `{name}` cannot be loaded: {error}.") from None
+    return _Given(name, place, state, ranges)
+
+
+def _needed(place: Place, value: torch.Tensor, cut: bool) -> _Range | None:
+    if place.owner is None:
+        piece = place.handle.cut.own.pieces[place.number]
+        return (piece.start, piece.stop, piece.shape) if cut else None
+    if not value.ndim:
+        return None
+    return (0, value.numel(), tuple(value.shape)) if place.owner == place.handle.cut.rank else (0, 0, (0,))
+
+
+def _check_alike(members: list[_Given]) -> None:
+    """The originals of a flat parameter get one value for each key."""
     shared: dict[Any, tuple[str, Any]] = {}
-    for name in names.of(param):
-        place = names.place(name)
-        shape = place.handle.layout.shapes[place.number] if place else tuple(param.shape)
-        for key, value in states.get(name, {}).items():
-            about = f"The optimizer's `{key}` for `{name}`"
-            cut = is_cut(shape, key, value, counters)
-            if needed := _needed(place, key, value, counters):
-                try:
-                    check_range(value, *needed[:2])
-                except ValueError as error:
-                    raise ValueError(f"{about} cannot be loaded: {error}.") from None
-            if (
-                not cut
-                and isinstance(value, torch.Tensor)
-                and not _is_summary(value, states[name], shape, place)
-            ):
+    for name, _, state, ranges in members:
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):
+                said: Any = value.dtype if key in ranges else (value.dtype, repr(value.tolist()))
+            else:
+                said = pack(value)
+            other, expected = shared.setdefault(key, (name, said))
+            if said != expected:
                 raise ValueError(
-                    f"{about} has shape {tuple(value.shape)}, but the parameter has {shape}. The state is "
-                    "another model's."
+                    f"The optimizer's `{key}` for `{name}` differs from that for `{other}`, but they share "
+                    "one flat parameter. Wrap with use_orig_params=True."
                 )
-            if names.flat_handle(param):
-                said = value.dtype if cut else pack(value)
-                other, expected = shared.setdefault(key, (name, said))
-                if said != expected:
-                    raise ValueError(
-                        f"{about} differs from that for `{other}`, but they share one flat parameter. Wrap "
-                        "with use_orig_params=True."
-                    )
 
 
 def _is_summary(value: torch.Tensor, state: State, shape: tuple[int, ...], place: Place | None) -> bool:
@@ -208,67 +252,48 @@ def _is_summary(value: torch.Tensor, state: State, shape: tuple[int, ...], place
     return sees_whole and factored and (shape in shapes or set(value.shape) <= {1, *shape})
 
 
-def _state_for(names: Names, param: torch.Tensor, states: dict[str, State], counters: set[Any]) -> State:
-    listed = names.of(param)
-    if handle := names.flat_handle(param):
-        return _flat_state(handle, [states.get(name, {}) for name in listed], counters)
-    if not listed:
-        return {}
-    place, result = names.place(listed[0]), {}
-    for key, value in states.get(listed[0], {}).items():
-        if needed := _needed(place, key, value, counters):
+def _own_state(param: torch.Tensor, given: _Given) -> State:
+    result, place, device = {}, given.place, param.device
+    for key, value in given.state.items():
+        if needed := given.ranges.get(key):
             # A whole tensor's piece is copied, or it would keep the whole alive and change it.
-            result[key] = take_range(value, *needed).to(param.device, copy=not isinstance(value, PieceTensor))
+            result[key] = take_range(value, *needed).to(device, copy=not isinstance(value, PieceTensor))
         else:
             result[key] = _copied(value)
     return result if place is None or place.owner in (None, place.handle.cut.rank) else {}
 
 
-def _needed(
-    place: Place | None, key: Any, value: Any, counters: set[Any]
-) -> tuple[int, int, tuple[int, ...]] | None:
-    """The flat range that this rank keeps of a value, and its shape. None if every rank keeps it all."""
-    if place is None or not isinstance(value, torch.Tensor):
-        return None
-    if place.owner is not None:
-        kept = (
-            (0, value.numel(), tuple(value.shape)) if place.owner == place.handle.cut.rank else (0, 0, (0,))
-        )
-        return kept if value.dim() else None
-    piece = place.handle.cut.own.pieces[place.number]
-    cut = is_cut(place.handle.layout.shapes[place.number], key, value, counters)
-    return (piece.start, piece.stop, piece.shape) if cut else None
-
-
-def _flat_state(handle: FlatParamHandle, states: list[State], counters: set[Any]) -> State:
+def _flat_state(handle: FlatParamHandle, members: list[_Given]) -> State:
     """A parameter with no state yet gets zeros, as its gradient does where it is unused."""
-    result, own, shapes = {}, handle.cut.own, handle.layout.shapes
-    for key in dict.fromkeys(key for state in states for key in state):
-        given = {number: state[key] for number, state in enumerate(states) if key in state}
-        number, first = next(iter(given.items()))
-        if not is_cut(shapes[number], key, first, counters):
-            result[key] = _copied(first)
+    result = {}
+    for key, some in {key: given for given in members for key in given.state}.items():
+        if key not in some.ranges:
+            result[key] = _copied(some.state[key])
             continue
-        pieces = {number: take_piece(handle, number, value) for number, value in given.items()}
-        flat = _shard_under(handle, given)
+        values = [given.state.get(key) for given in members]
+        flat = _shard_under(handle, values)
         if flat is None:
-            flat = torch.zeros(own.numel, dtype=first.dtype, device=handle.params[0].device)
-        views = own.views(flat)
-        for number, piece in pieces.items():
-            if piece.data_ptr() != views[number].data_ptr():
-                views[number].copy_(piece)
+            pieces = [
+                None if value is None else take_range(value, piece.start, piece.stop, (piece.numel,))
+                for value, piece in zip(values, handle.cut.own.pieces, strict=True)
+            ]
+            flat = as_shard(handle, pieces, some.state[key].dtype)
         result[key] = flat
     return result
 
 
-def _shard_under(handle: FlatParamHandle, values: dict[int, torch.Tensor]) -> torch.Tensor | None:
+def _shard_under(handle: FlatParamHandle, values: list[Any]) -> torch.Tensor | None:
     """The shard in which these values' pieces lie already, as they do when DCP loads them in place."""
-    pieces = {n: v.local for n, v in values.items() if isinstance(v, PieceTensor) and v.local.numel()}
-    base = next((piece._base for piece in pieces.values()), None)
-    if base is None or base.shape != (handle.cut.own.numel,) or len(values) < len(handle.originals):
+    filled = handle.cut.own.filled
+    if not filled or not all(isinstance(values[piece.param], PieceTensor) for piece in filled):
         return None
-    views = handle.cut.own.views(base)
-    return base if all(views[n].data_ptr() == piece.data_ptr() for n, piece in pieces.items()) else None
+    if any(map(_torch.is_foreign, values)):  # which all ranks must gather
+        return None
+    base = values[filled[0].param].local._base
+    if base is None or base.shape != (handle.cut.own.numel,):
+        return None
+    found = [(values[p.param].local.data_ptr() - base.data_ptr(), values[p.param].start) for p in filled]
+    return base if found == [(p.offset * base.itemsize, p.start) for p in filled] else None
 
 
 def _copied(value: Any) -> Any:

@@ -92,6 +92,19 @@ def share_scalars(group: Group, action: str, slots: list[tuple[Any, Any]]) -> No
                 container[key] = scalar.to(pieces[at].device)
 
 
+def as_shard(
+    handle: FlatParamHandle, pieces: Sequence[torch.Tensor | None], dtype: torch.dtype
+) -> torch.Tensor:
+    """Lay a piece of each original end to end in new memory. None and the padding become zeros."""
+    own, device = handle.cut.own, handle.params[0].device
+    blanks = [*own.gaps, *((p.offset, p.offset + p.numel) for p in own.filled if pieces[p.param] is None)]
+    parts = {begin: torch.zeros(end - begin, dtype=dtype, device=device) for begin, end in blanks}
+    parts |= {
+        p.offset: piece.ravel().to(device) for p in own.filled if (piece := pieces[p.param]) is not None
+    }
+    return torch.cat([parts[begin] for begin in sorted(parts)])
+
+
 def as_flat_value(handle: FlatParamHandle, shard: torch.Tensor) -> torch.Tensor:
     """The same for something shaped like the handle's shard."""
     value = PieceTensor(shard, (handle.layout.numel,), handle.cut.before.numel, handle.transport.group)
@@ -127,7 +140,12 @@ def take_range(value: torch.Tensor, start: int, stop: int, shape: Sequence[int])
         return take_range(_torch.gather_foreign(value), start, stop, shape).clone()
     if value.requires_grad:
         value = value.detach()
-    return value if value.shape == shape else value.reshape(-1)[start:stop].view(shape)
+    if value.shape == shape:
+        return value
+    if start == stop:
+        return value.new_empty(shape)
+    flat = value.ravel() if stop - start == value.numel() else value.ravel()[start:stop]
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def take_piece(handle: FlatParamHandle, index: int, value: torch.Tensor) -> torch.Tensor:
