@@ -17,6 +17,8 @@ from .unit import Unit, handles_of
 _CPU = torch.device("cpu")
 #: The summoned handles whose whole gradients are shown too.
 _WITH_GRADS: set[FlatParamHandle] = set()
+#: The handles that are summoned with `rank0_only`, on the ranks where they stay sharded.
+WHOLE_ELSEWHERE: set[FlatParamHandle] = set()
 
 
 def whole_tensors(
@@ -81,6 +83,9 @@ def summon(
             grads = _whole_grads(handle, action, device) if with_grads else None
             if shown:
                 stack.callback(_Summoned(handle, pieces, wholes, grads).dismiss, writeback)
+            elif handle not in WHOLE_ELSEWHERE:
+                WHOLE_ELSEWHERE.add(handle)
+                stack.callback(WHOLE_ELSEWHERE.remove, handle)
         yield
     for handle in handles if align_replicas else ():
         if replicas := handle.topology.replicas:
