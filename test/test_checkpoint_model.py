@@ -342,3 +342,16 @@ def test_ranks_that_cast_differently_get_an_error(transport):
     model = shard(Net(), transport=transport).to(torch.half if dist.get_rank() else torch.bfloat16)
     with pytest.raises(RuntimeError, match="had cast"):
         model.state_dict()
+
+
+@distributed
+def test_inside_a_summon_for_the_first_rank_the_others_do_not_wait_for_it():
+    model, weights = shard(seeded()), seeded().state_dict()
+    with FSDP.summon_full_params(model, writeback=False, rank0_only=True):
+        if dist.get_rank() == 0:
+            assert_close(model.state_dict(), weights)
+        else:
+            for call in model.state_dict, lambda: model.load_state_dict(weights):
+                with pytest.raises(RuntimeError, match="only the first rank"):
+                    call()
+    assert_close(model.state_dict(), weights)

@@ -287,3 +287,21 @@ def test_a_plain_optimizer_goes_on_from_ours():
     state = FSDP.optim_state_dict(model, optimizer)
     plain_optimizer.load_state_dict(FSDP.rekey_optim_state_dict(state, OptimStateKeyType.PARAM_ID, plain))
     assert_same_params(train(model, optimizer, [2, 3])[0], train(plain, plain_optimizer, [2, 3])[0])
+
+
+@distributed
+def test_an_optimizer_that_loads_without_its_base_class():
+    class Independent(torch.optim.AdamW):
+        def load_state_dict(self, state_dict):
+            params = self.param_groups[0]["params"]
+            state = {params[key]: each for key, each in copy.deepcopy(state_dict["state"]).items()}
+            self.__setstate__({"state": state, "param_groups": self.param_groups})
+
+    for orig in False, True:
+        first, second = (
+            train(*fresh(Net, lambda model: Independent(model.parameters()), use_orig_params=orig))
+            for _ in range(2)
+        )
+        second[1].state.clear()
+        second[1].load_state_dict(first[1].state_dict())
+        assert_same_snapshot(snapshot(*train(*second)), snapshot(*train(*first)))

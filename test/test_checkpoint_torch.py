@@ -22,6 +22,7 @@ from checkpointing import (
     trained_plain,
 )
 from common import Block, MixedNet, Net, TiedNet, loss, seeded, shard
+from torch.distributed.checkpoint.format_utils import BroadcastingTorchSaveReader, DynamicMetaLoadPlanner
 from torch.distributed.checkpoint.optimizer import load_sharded_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
@@ -258,6 +259,20 @@ def test_a_checkpoint_from_before_the_first_step_resumes(name, tmp_path):
     assert not first[1].state
     second = load(ours, tmp_path, *train(*fresh(Net, make_optimizer)))
     assert_same_snapshot(snapshot(*train(*second)), snapshot(*train(*first)))
+
+
+@distributed
+def test_the_broadcasting_reader_is_refused_on_all_ranks(tmp_path):
+    model, path = shard(other(Net)), tmp_path / f"{dist.get_rank()}.pt"
+    torch.save(seeded().state_dict(), path)
+    with pytest.raises(dcp.CheckpointException, match="mmap=True"):
+        dcp.load(
+            ours.get_model_state_dict(model),
+            storage_reader=BroadcastingTorchSaveReader(path),
+            planner=DynamicMetaLoadPlanner(),
+        )
+    model.load_state_dict(torch.load(path, mmap=True))
+    assert_close(model.state_dict(), seeded().state_dict(), rtol=0, atol=0)
 
 
 @distributed(world_size=3)

@@ -125,9 +125,11 @@ def test_one_rank_saves_alone_when_it_has_the_weights(tmp_path):
     with FSDP.summon_full_params(model, writeback=False, rank0_only=True):
         if dist.get_rank() == 0:
             model.save_pretrained(tmp_path / "summoned")
+        model.save_pretrained(tmp_path / "by all")
+        dist.barrier()
     if dist.get_rank() == 0:
         model.save_pretrained(tmp_path / "given", state_dict=state)
-        for folder in "summoned", "given":
+        for folder in "summoned", "by all", "given":
             loaded = type(plain).from_pretrained(tmp_path / folder)
             torch.testing.assert_close(loaded.state_dict(), plain.state_dict())
 

@@ -35,8 +35,13 @@ def running_writer_format() -> str | None:
     return found and found.value
 
 
+def planning_a_broadcast() -> bool:
+    """Whether the planner that goes with `BroadcastingTorchSaveReader` is asking a tensor for its blocks."""
+    return _variable_of_caller("format_utils", "set_up_planner", "self") is not None
+
+
 def _variable_of_caller(module: str, function: str, variable: str) -> Any:
-    # torch passes neither of these on, and the wrong guess would write a wrong file without a word.
+    # torch passes none of these on, and a wrong guess would mean a wrong file or a hang.
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == function and (

@@ -46,7 +46,7 @@ class BlockPiece(PieceTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _restored, (self.in_block(), tuple(self.shape), self.corner)
 
-    def __create_chunk_list__(self) -> list[Any]:
+    def _chunks(self) -> list[Any]:
         if len(self.corner) != self.dim():
             raise ShardedError(
                 "Tensor-parallel ranks have different flat parameters under one name, which DCP would take "
@@ -54,7 +54,7 @@ class BlockPiece(PieceTensor):
             )
         return [
             dataclasses.replace(chunk, offsets=self._shifted(chunk.offsets, 1))
-            for chunk in self.in_block().__create_chunk_list__()
+            for chunk in self.in_block()._chunks()
         ]
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:

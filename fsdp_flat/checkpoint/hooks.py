@@ -1,4 +1,4 @@
-"""Three methods of torch's that have no hook early enough, wrapped when the first model is.
+"""Four methods of torch's that have no hook early enough, wrapped when the first model is.
 
 They change nothing for a module without units, or an optimizer without sharded parameters.
 """
@@ -28,10 +28,11 @@ from .values import Form, Kind, check_range, take_range
 
 @functools.cache
 def install(load_model: Callable[[nn.Module, Any, bool, bool], Any]) -> None:
-    load_module, save_optimizer, load_optimizer = (
+    load_module, save_optimizer, load_optimizer, restore_optimizer = (
         nn.Module.load_state_dict,
         Optimizer.state_dict,
         Optimizer.load_state_dict,
+        Optimizer.__setstate__,
     )
 
     # A plain module that holds wrappers does not call their `load_state_dict`, nor tell them of errors.
@@ -48,6 +49,17 @@ def install(load_model: Callable[[nn.Module, Any, bool, bool], Any]) -> None:
     def load_unmarked(self: Optimizer, state_dict: State) -> None:
         load_optimizer(self, _take_pieces(self, state_dict))
 
+    # Some optimizers, such as those of bitsandbytes, load without their base class until this last step.
+    @functools.wraps(restore_optimizer)
+    def restore_unmarked(self: Optimizer, state: State) -> None:
+        states = [each for each in state.get("state", {}).values() if type(each) is dict]
+        if "param_groups" in vars(self) and any(
+            isinstance(v, PieceTensor) for s in states for v in s.values()
+        ):
+            state["state"].update(_take_pieces(self, state)["state"])
+        restore_optimizer(self, state)
+
+    Optimizer.__setstate__ = restore_unmarked  # type: ignore[method-assign]
     nn.Module.load_state_dict = load_with_units  # type: ignore[method-assign]
     Optimizer.state_dict = save_marked  # type: ignore[method-assign]
     Optimizer.load_state_dict = load_unmarked  # type: ignore[method-assign]

@@ -20,7 +20,7 @@ from ..summon import whole_tensors
 from ..unit import WRAPPED, UnitModule, units_in
 from . import _torch
 from .blocks import in_block, joined, whole_shape
-from .model import resting_handles, showing
+from .model import check_partners, resting_handles, showing
 from .names import flat_key
 from .ranks import groups_of
 from .values import as_value, check_range, take_piece, take_range
@@ -182,6 +182,7 @@ def load_state_dict(
 ) -> Any:
     """Load whole or sharded values, or with `flat` a local state dict. All ranks must call it."""
     handles = resting_handles(units_in(model), "load_state_dict()")
+    check_partners(handles, "load_state_dict()")
     walk = _Walk(getattr(state, "_metadata", {}), assign, flat)
     try:
         with together(groups_of(handles), "called load_state_dict()"):

@@ -13,7 +13,7 @@ import torch
 
 from ..comm import Transport
 from ..flat_param import FlatParamHandle
-from ..summon import check_at_rest
+from ..summon import WHOLE_ELSEWHERE, check_at_rest
 from ..tensor_parallel import blocks_of
 from ..unit import Unit, handles_of
 from .names import flat_key
@@ -34,6 +34,15 @@ def resting_handles(units: list[Unit], call: str) -> list[FlatParamHandle]:
     return handles
 
 
+def check_partners(handles: list[FlatParamHandle], call: str) -> None:
+    """Refuse to wait for a rank that has whole weights, and so will not come."""
+    if not WHOLE_ELSEWHERE.isdisjoint(handles):
+        raise RuntimeError(
+            f"Inside summon_full_params(rank0_only=True), only the first rank can call {call}. Call it there "
+            "alone, or on all ranks outside the summon."
+        )
+
+
 @contextlib.contextmanager
 def showing(shown: dict[FlatParamHandle, Sequence[Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -49,6 +58,8 @@ def showing(shown: dict[FlatParamHandle, Sequence[Any]]) -> Iterator[None]:
 def saving(units: list[Unit], form: Form, destination: dict[str, Any]) -> Iterator[None]:
     """Show the values, for the body to put into `destination`. All ranks must enter."""
     handles = resting_handles(units, "state_dict()")
+    if form.kind in (Kind.WHOLE, Kind.ROWS):
+        check_partners([handle for handle in handles if handle.transport.group.size > 1], "state_dict()")
     with torch.inference_mode(False):
         values = _values(handles, form)
     if form.kind is Kind.WHOLE and form.kept:

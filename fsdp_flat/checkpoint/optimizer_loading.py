@@ -56,9 +56,9 @@ def to_load(
             at: [_given(name, names, states.get(name, {}), counters) for name in each]
             for at, each in listed.items()
         }
-        for handle in names.handles:
-            if not handle.use_orig_params:
-                _check_alike(given.get(id(handle.params[0]), []))
+        for members in given.values():
+            if len(members) > 1:
+                _check_alike(members)
     saved_names = {name for group in saved["param_groups"] for name in group["params"]}
     # State of no parameter in particular passes through. A parameter's is a dict.
     state: State = {

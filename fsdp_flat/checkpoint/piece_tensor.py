@@ -1,5 +1,6 @@
 """`PieceTensor`, the value in a sharded state dict, and the boxes by which DCP saves and loads it."""
 
+import functools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,11 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
         count = min((stop - start) // strides[dim], shape[dim] - offsets[dim])
         yield Box(start, offsets, (*[1] * dim, count, *shape[dim + 1 :]))
         start += count * strides[dim]
+
+
+@functools.lru_cache(4096)  # DCP asks for a tensor's boxes several times, and most tensors are like others
+def _boxes_by_offsets(shape: tuple[int, ...], start: int, stop: int) -> dict[tuple[int, ...], Box]:
+    return {box.offsets: box for box in boxes(shape, start, stop)}
 
 
 class PieceTensor(torch.Tensor):
@@ -128,11 +134,20 @@ class PieceTensor(torch.Tensor):
     # What `torch.distributed.checkpoint` asks of a tensor. It is slow to import, and here it has been.
 
     def __create_chunk_list__(self) -> list[Any]:
+        if _torch.planning_a_broadcast():
+            raise ShardedError(
+                "BroadcastingTorchSaveReader needs every rank to hold one block of each tensor, but a piece "
+                "is any number of them. Use model.load_state_dict(torch.load(path, mmap=True)), or "
+                "set_model_state_dict with broadcast_from_rank0=True."
+            )
+        return self._chunks()
+
+    def _chunks(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         return [
             ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
-            for box in boxes(self.shape, self.start, self.stop)
+            for box in _boxes_by_offsets(self.shape, self.start, self.stop).values()
         ]
 
     def __create_write_items__(self, key: str, _: Any) -> list[Any]:
@@ -145,11 +160,11 @@ class PieceTensor(torch.Tensor):
                 WriteItemType.SHARD,
                 tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
             )
-            for chunk in self.__create_chunk_list__()
+            for chunk in self._chunks()
         ]
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
-        found = {box.offsets: box for box in boxes(self.shape, self.start, self.stop)}
+        found = _boxes_by_offsets(self.shape, self.start, self.stop)
         if len(found) > 1 and _torch.running_writer_format() == "safetensors":
             raise ShardedError(
                 f"A safetensors file holds one block of a tensor, but this rank's piece of `{index.fqn}` is "

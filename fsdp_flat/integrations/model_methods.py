@@ -12,6 +12,7 @@ import torch
 
 from .. import methods
 from ..checkpoint import ranks
+from ..summon import WHOLE_ELSEWHERE
 from ..unit import UnitModule
 from .plain_view import PlainView, overriding
 
@@ -56,6 +57,8 @@ def _save_pretrained(
         with overriding(model, "should_save_on_this_rank", bool):
             return method(save_directory, *args, **kwargs)
 
+    if not WHOLE_ELSEWHERE.isdisjoint(wrapper._unit.family):
+        return None  # the first rank has the weights, and writes without waiting for this one
     with PlainView(wrapper, "save_pretrained") as view:
         given = kwargs.get("state_dict")
         if given is not None or not view.shown:
