@@ -1,5 +1,6 @@
 """`FlatParamHandle`: one flat parameter, its shard, and its gathered copy."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -131,10 +132,13 @@ class FlatParamHandle:
             return [param.detach() for param in self.params]
         return self.cut.own.views(self.params[0].detach())
 
-    def note_cast(self) -> None:
-        """Before ranks exchange pieces: have the next round compare any cast made since wrapping."""
-        if (dtype := self.params[0].dtype) != self._wrapped_shard_dtype:
-            self.transport.channel.note(f"had cast {self.label} to {dtype}")
+    def assemble(
+        self, pieces: Sequence[torch.Tensor | None], dtype: torch.dtype, action: str
+    ) -> contextlib.AbstractContextManager[list[torch.Tensor]]:
+        """Join tensors that are cut like the parameters, for the context. All ranks must enter it."""
+        if (now := self.params[0].dtype) != self._wrapped_shard_dtype:  # which the ranks then compare
+            self.transport.channel.note(f"had cast {self.label} to {now}")
+        return self.transport.assemble(pieces, self.cut, dtype, action)
 
     def adopt(self) -> None:
         """Bring moved parameters back, on the ranks that `Transport.open` has told to.

@@ -32,8 +32,7 @@ def whole_tensors(
 
     All ranks of the shard group must call it. With no `device`, this rank helps and keeps nothing.
     """
-    handle.note_cast()
-    with handle.transport.assemble(pieces, handle.cut, dtype, action) as views, torch.inference_mode(False):
+    with handle.assemble(pieces, dtype, action) as views, torch.inference_mode(False):
         return [None if device is None else view.to(device, copy=True) for view in views]
 
 

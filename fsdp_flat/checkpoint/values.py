@@ -59,8 +59,7 @@ def export(
             None if piece is None else as_value(handle, index, piece.cpu() if form.to_cpu else piece)
             for index, piece in enumerate(pieces)
         ]
-    handle.note_cast()
-    with handle.transport.assemble(pieces, handle.cut, dtype, action) as blocks:
+    with handle.assemble(pieces, dtype, action) as blocks:
         if form.kind is Kind.ROWS:
             return _as_dtensors(handle, blocks, form.to_cpu)
         return [copy_to(device, joined(handle, index, block)) for index, block in enumerate(blocks)]
