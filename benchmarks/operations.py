@@ -49,6 +49,7 @@ class Wrapped:
         self.trainer, self.batch, self.folder = trainer, batch, folder
         self.model: Any = trainer.model
         self.optimizer = trainer.optimizer
+        self.is_ours = isinstance(self.model, fsdp_flat.FullyShardedDataParallel)
 
     def no_grad_forward(self) -> Callable[[], object]:
         return torch.no_grad()(lambda: self.model(*self.batch))
@@ -110,12 +111,24 @@ class Wrapped:
 
         return run
 
+    def save_checkpoint(self) -> Callable[[], object]:
+        """Our own call for a resumable checkpoint. The peers have only the one above."""
+        if not self.is_ours:
+            return self.sharded_save()
+        return partial(fsdp_flat.save_checkpoint, f"{self.folder}-own", self.model, self.optimizer)
+
+    def load_checkpoint(self) -> Callable[[], object]:
+        if not self.is_ours:
+            return self.sharded_load()
+        self.save_checkpoint()()
+        return partial(fsdp_flat.load_checkpoint, f"{self.folder}-own", self.model, self.optimizer)
+
     def sharded_state(self) -> dict[str, Any]:
         found = self.state_functions().get_state_dict(self.model, self.optimizer)
         return dict(zip(["model", "optim"], found, strict=True))
 
     def state_functions(self) -> Any:
-        return fsdp_flat if isinstance(self.model, fsdp_flat.FullyShardedDataParallel) else torch_state
+        return fsdp_flat if self.is_ours else torch_state
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return self.model.no_sync()
@@ -172,7 +185,7 @@ class Composable(Wrapped):
 OPERATIONS = [
     *("construction", "no_grad_forward", "generation", "accumulation", "clipping", "summon_full_params"),
     *("summon_with_grads", "state_dict", "load_state_dict", "optim_state_dict", "load_optim_state"),
-    *("sharded_save", "sharded_load"),
+    *("sharded_save", "sharded_load", "save_checkpoint", "load_checkpoint"),
 ]
 
 
