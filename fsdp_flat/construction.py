@@ -24,11 +24,10 @@ from .outcomes import share_outcome, together
 from .precision import Buffers
 from .runtime import RUNTIME
 from .selection import full_precision_classes, select_units
-from .survey import Claim, UnitSurvey, join_names, named_modules, survey
+from .survey import Claim, UnitSurvey, flat_key, join_names, named_modules, own_parameters, survey
 from .topology import Topology, build_topology, choose_device, given_groups, waiting_groups
 from .unit import Unit, UnitModule, units_in
 
-FLAT_PARAM = "_flat_param"
 Ignored = tuple[set[nn.Module], set[nn.Parameter]]
 
 
@@ -234,7 +233,7 @@ def _flatten(
     bindings = tensor_parallel.bindings_for(originals, names, handle)
     handle.bindings = weakref.ref(bindings)
     if not options.use_orig_params:
-        bindings.hide(module, f"{FLAT_PARAM}_{number}" if number else FLAT_PARAM, handle.flat_param)
+        bindings.hide(module, flat_key(number), handle.flat_param)
     for index, claim in enumerate(claims):
         for slot in claim.slots:
             bindings.add(index, slot)
@@ -249,8 +248,8 @@ def _name_units(root: Unit, number: int) -> None:
     for name, module in named_modules(root.module):
         if isinstance(module, UnitModule):
             units.append((name, module._unit))
-        for key, param in module._parameters.items():
-            names.setdefault(id(vars(module).get(key) if param is None else param), join_names(name, key))
+        for key, param in own_parameters(module):
+            names.setdefault(id(param), join_names(name, key))
     for name, unit in units:
         unit.label = f"`{name}` of model {number}" if name else f"the root of model {number}"
         for handle in unit.own:

@@ -32,11 +32,11 @@ from .api import (
 from .bindings import COPY_REFUSAL
 from .checkpoint.wrapper import CheckpointMethods
 from .comm import HookTransport
-from .construction import FLAT_PARAM
 from .errors import ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
 from .integrations import model_methods
 from .residency import ResidencyMethods, resharded
+from .survey import FLAT_PARAM
 from .unit import WRAPPED, Unit, handles_of, units_in, wrappers_in
 from .wrap import CustomPolicy, ModuleWrapPolicy
 

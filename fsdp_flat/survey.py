@@ -14,6 +14,12 @@ from .unit import WRAPPED, UnitModule
 
 #: Levels that wrappers add to a model, which its names leave out.
 _TRANSPARENT = (WRAPPED, "_checkpoint_wrapped_module")
+FLAT_PARAM = "_flat_param"
+
+
+def flat_key(number: int) -> str:
+    """The name of a unit's flat parameter."""
+    return f"{FLAT_PARAM}_{number}" if number else FLAT_PARAM
 
 
 def join_names(prefix: str, name: str) -> str:
@@ -73,10 +79,8 @@ def survey(
         claims: dict[int, Claim] = {}
         for module in _own_modules(unit, selected, ignored_modules):
             unit.modules.append(module)
-            for name, param in module._parameters.items():
-                # A module that is shared with a wrapped unit has placeholders beside `_parameters`.
-                param = vars(module).get(name) if param is None else param
-                if param is None or param in ignored_params:
+            for name, param in own_parameters(module):
+                if param in ignored_params:
                     continue
                 if id(param) not in claims:
                     claim = claims[id(param)] = Claim(param, join_names(names[module], name))
@@ -87,16 +91,24 @@ def survey(
     return units
 
 
-def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once, parents first, under its name in the plain model."""
+def named_modules(root: nn.Module, every_name: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """Each module, parents first, under its first name in the plain model or under all of them."""
     seen, stack = set(), [("", root)]
     while stack:
         name, module = stack.pop()
-        if module not in seen:
+        if every_name or module not in seen:
             seen.add(module)
             yield name, module
-            children = reversed(module._modules.items())
-            stack += [(join_names(name, key), child) for key, child in children if child is not None]
+            if module._modules:
+                children = reversed(module._modules.items())
+                stack += [(join_names(name, key), child) for key, child in children if child is not None]
+
+
+def own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """A module's own parameters, with the placeholders that lie beside `_parameters`."""
+    for key, param in module._parameters.items():
+        if (param := vars(module).get(key) if param is None else param) is not None:
+            yield key, param
 
 
 def _own_modules(

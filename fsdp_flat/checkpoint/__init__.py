@@ -1,4 +1,19 @@
-"""State dicts and checkpoints of sharded models. `docs/checkpoints.md` is the manual."""
+"""State dicts and checkpoints of sharded models. `docs/checkpoints.md` is the manual.
+
+Entry points
+    wrapper             the wrapper's methods, as FSDP1 has them; `settings` resolves their configs
+    state_dict          `get_state_dict` and its family, as torch has them
+    folder              `save_checkpoint` and `load_checkpoint`, through `files` and `reading`
+    hooks               what wrapping changes in torch's own methods
+What all of them call
+    model, loading                  a model's state, out and in
+    optimizer, optimizer_loading    an optimizer's state, out and in
+    scattering                      whole state from the first rank to the others
+What those are built on
+    values              between a rank's pieces and a state dict's values
+    piece_tensor        the value in a sharded state dict; `blocks` extends it to tensor parallelism
+    names, ranks        where each named parameter lies, and which ranks hold the model
+"""
 
 from typing import Any
 

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ..comm import Group
 from ..errors import ShardedError
 from ..flat_param import FlatParamHandle
 from ..tensor_parallel import Block, blocks_of, split_groups
 from . import _torch
-from .piece_tensor import _GROUPS, PieceTensor
+from .piece_tensor import _GROUPS, PieceTensor, join
 
 
 class BlockPiece(PieceTensor):
@@ -36,7 +35,7 @@ class BlockPiece(PieceTensor):
 
     def full_tensor(self) -> torch.Tensor:
         slices = tuple(slice(at, at + size) for at, size in zip(self.corner, self.sizes, strict=True))
-        return _join(self.in_block().full_tensor(), self.shape, slices, [_GROUPS[n] for n in self._groups])
+        return join(self.in_block().full_tensor(), self.shape, slices, [_GROUPS[n] for n in self._groups])
 
     def _like(self, local: torch.Tensor) -> "BlockPiece":
         return self.of(
@@ -90,7 +89,7 @@ def placed(handle: FlatParamHandle, index: int | None, piece: PieceTensor) -> Pi
 def joined(handle: FlatParamHandle, index: int, block: torch.Tensor) -> torch.Tensor:
     """The whole tensor of which this rank has a block. The tensor-parallel ranks must all call it."""
     blocks = blocks_of(handle)
-    return _join(block, blocks[index].shape, blocks[index].slices, split_groups(handle)) if blocks else block
+    return join(block, blocks[index].shape, blocks[index].slices, split_groups(handle)) if blocks else block
 
 
 def in_block(handle: FlatParamHandle, index: int | None, value: Any) -> Any:
@@ -121,15 +120,3 @@ def _elsewhere(handle: FlatParamHandle, index: int | None) -> ValueError:
         f"The value for `{handle.names[index or 0]}` comes from another tensor-parallel rank or mesh. Go "
         "through torch.distributed.checkpoint"
     )
-
-
-def _join(
-    block: torch.Tensor, shape: Sequence[int], slices: tuple[slice, ...], groups: list[Group]
-) -> torch.Tensor:
-    whole = torch.zeros(tuple(shape), dtype=block.dtype, device=groups[0].device)
-    whole[slices] = block
-    for group in groups:  # bytes, of which all but one rank's are zero
-        group.run(
-            f"joined the blocks of a tensor of {tuple(shape)}", dist.all_reduce, whole.view(torch.uint8)
-        )
-    return whole.to(block.device)

@@ -14,9 +14,9 @@ import torch
 from ..comm import Transport
 from ..flat_param import FlatParamHandle
 from ..summon import WHOLE_ELSEWHERE, check_at_rest
+from ..survey import flat_key
 from ..tensor_parallel import blocks_of
 from ..unit import Unit, handles_of
-from .names import flat_key
 from .values import Form, Kind, as_flat_value, as_shard, copy_to, export, share_scalars
 
 #: The units whose state dict is being taken, and in which form.

@@ -1,6 +1,5 @@
 """The parameters of a model, sharded or not, under the plain model's names."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 
 from ..flat_param import FlatParamHandle
 from ..optim import WholeOptimizer
-from ..survey import join_names
+from ..survey import join_names, named_modules, own_parameters
 from ..unit import handles_of, units_in
 
 _COMPILED = "_orig_mod"
@@ -35,22 +34,6 @@ def uncompiled(name: str) -> str:
     return name.replace(f"{_COMPILED}.", "")
 
 
-def flat_key(number: int) -> str:
-    """The name of a unit's flat parameter."""
-    return f"_flat_param_{number}" if number else "_flat_param"
-
-
-def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its names, as state dicts have them."""
-    stack = [(name, module)]
-    while stack:
-        name, module = stack.pop()
-        yield name, module
-        if module._modules:
-            children = reversed(module._modules.items())
-            stack += [(join_names(name, key), child) for key, child in children if child is not None]
-
-
 class Names:
     """Originals are the parameters that the plain model has. A tied one goes by its first name."""
 
@@ -71,10 +54,9 @@ class Names:
         #: The original under each name, tied ones under several.
         self.originals: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
-        for prefix, module in named_modules(model):
-            for key, param in module._parameters.items():
-                param = vars(module).get(key) if param is None else param  # a placeholder
-                if param is not None and id(param) not in self._flat:
+        for prefix, module in named_modules(model, every_name=True):
+            for key, param in own_parameters(module):
+                if id(param) not in self._flat:
                     name = uncompiled(join_names(prefix, key))
                     self.originals[name] = param
                     self._names.setdefault(id(param), name)

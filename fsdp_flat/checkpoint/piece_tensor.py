@@ -49,6 +49,17 @@ def _boxes_by_offsets(shape: tuple[int, ...], start: int, stop: int) -> dict[tup
     return {box.offsets: box for box in boxes(shape, start, stop)}
 
 
+def join(
+    part: torch.Tensor, shape: Sequence[int], slices: tuple[slice, ...], groups: list[Group]
+) -> torch.Tensor:
+    """The tensor of which each rank of `groups` has another part. All of them must call it."""
+    whole = torch.zeros(tuple(shape), dtype=part.dtype, device=groups[0].device)
+    whole[slices] = part
+    for group in groups:  # bytes, of which all but one rank's are zero, so the sum is exact for any dtype
+        group.run(f"gathered a tensor of {tuple(shape)}", dist.all_reduce, whole.view(torch.uint8))
+    return whole.to(part.device)
+
+
 class PieceTensor(torch.Tensor):
     """Has a whole tensor's shape, but holds only this rank's piece: `local`, from flat position `start`.
 
@@ -89,11 +100,8 @@ class PieceTensor(torch.Tensor):
             raise ShardedError(
                 "A piece that was read from a file has no ranks to gather from. Load it first."
             )
-        whole = torch.zeros(self.numel(), dtype=self.dtype, device=group.device)
-        whole[self.start : self.stop] = self.local.reshape(-1)
-        # Bytes, of which all but one rank's are zero, so the sum is exact for any dtype.
-        group.run(f"gathered a tensor of {tuple(self.shape)}", dist.all_reduce, whole.view(torch.uint8))
-        return whole.view(self.shape).to(self.device)
+        flat = join(self.local.reshape(-1), (self.numel(),), (slice(self.start, self.stop),), [group])
+        return flat.view(self.shape)
 
     def detach(self) -> "PieceTensor":
         """As any tensor's. `state_dict` calls it on each value, and dispatching is slow."""

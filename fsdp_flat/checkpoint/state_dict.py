@@ -14,9 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..gradient import attach_grad
+from ..survey import named_modules
 from . import loading, optimizer_loading, scattering
 from .model import saving
-from .names import Names, named_modules, uncompiled
+from .names import Names, uncompiled
 from .optimizer import State, check_resting, named_state
 from .ranks import groups_of, is_first
 from .values import Form, Kind
@@ -44,7 +45,11 @@ def get_model_state_dict(
         for name in filter(names.is_frozen, names.originals):
             result.pop(name, None)
     if submodules:
-        prefixes = [uncompiled(f"{name}.").lstrip(".") for name, m in named_modules(model) if m in submodules]
+        prefixes = [
+            uncompiled(f"{name}.").lstrip(".")
+            for name, m in named_modules(model, every_name=True)
+            if m in submodules
+        ]
         return {
             key if chosen.keep_submodule_prefixes else key.removeprefix(prefix): value
             for key, value in result.items()
@@ -243,7 +248,7 @@ def _unflattened(flat: Mapping[str, Any]) -> State:
 
 def _compiled_keys(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Put back the levels that `torch.compile` has added to this model's names."""
-    prefixes = {uncompiled(f"{name}.")[:-1]: name for name, _ in named_modules(model)}
+    prefixes = {uncompiled(f"{name}.")[:-1]: name for name, _ in named_modules(model, every_name=True)}
     if all(clean == name for clean, name in prefixes.items()):
         return state
     renamed: Any = collections.OrderedDict()
