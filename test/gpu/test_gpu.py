@@ -1,17 +1,16 @@
-"""Real streams, NCCL and the caching allocator. These need one CUDA card, torch, pytest and hypothesis.
+"""A training step with real streams, NCCL and the caching allocator.
 
-Most tests have a rehearsal on the CPU, which shows only that the test itself runs. Starting CUDA takes
-seconds, so each test goes through many cases on one set of ranks.
+Starting CUDA takes seconds, so each test goes through many cases on one set of ranks.
 """
 
 import contextlib
 import itertools
-import os
 
 import pytest
 import stream_scripts as scripts
 import torch
 import torch.distributed as dist
+from cards import needs_gpu, on_gpu_and_cpu, on_ranks
 from common import Net, assert_same_params, batch, loss, seeded, shard
 from hypothesis import HealthCheck, Phase, given, settings
 from random_programs import assert_case_matches_plain, cases
@@ -29,27 +28,8 @@ from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.checkpoint import load_checkpoint, save_checkpoint
 from fsdp_flat.optim import Adafactor
 from fsdp_flat.streams import Lane
-from fsdp_flat.testing import run
 
-CARDS = torch.cuda.device_count()  # asks NVML, so ranks can still be forked
 DELAY_CYCLES = 10_000_000  # about 5 ms, far longer than the host needs for a unit
-
-needs_gpu = pytest.mark.skipif(not CARDS, reason="needs a CUDA GPU")
-on_gpu_and_cpu = pytest.mark.parametrize(
-    "kind", [pytest.param("cuda", marks=needs_gpu), pytest.param("cpu", id="rehearsal")]
-)
-
-
-def on_ranks(body, kind, backend, world_size):
-    """Call `body(device)`. Ranks share cards if there are too few."""
-
-    def main():
-        if world_size > CARDS:  # NCCL lets ranks share a card only if it takes them for different hosts
-            os.environ["NCCL_HOSTID"] = f"host{dist.get_rank()}"
-        body(torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu"))
-
-    backend = backend if kind == "cuda" else "gloo"
-    run(main, world_size, backend=backend, timeout=300, env={"LOCAL_WORLD_SIZE": str(min(2, world_size))})
 
 
 def assert_script_matches_plain(script, device, make=Net, **options):
