@@ -6,11 +6,13 @@ The dictionaries of `nn.Module` (`_parameters`, `_buffers`, `_modules`, the hook
 
 import contextlib
 import datetime
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _python_dispatch
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
@@ -22,6 +24,7 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 alias_as: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes: Any = _python_dispatch._disable_current_modes
 #: Whether the running backward reaches a node. Raises for a leaf that `autograd.grad` asks for.
 will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 #: Tells the running backward from those around it, as under a reentrant checkpoint.
@@ -46,6 +49,12 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward succeeds. If it fails, autograd drops the callback."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def around_backward(wrapper: Callable[..., Any]) -> None:
+    """Have `backward` and `autograd.grad` start the engine through `wrapper(run, *args, **kwargs)`."""
+    run = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = functools.wraps(run)(functools.partial(wrapper, run))
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:

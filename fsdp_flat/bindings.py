@@ -1,6 +1,7 @@
 """Which tensor a module's attribute shows: a whole weight while it is bound, else what is at rest."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -14,6 +15,8 @@ from .errors import ShardedError
 
 #: The last is called when something at rest is used, and may bind it; see `methods`.
 RESCUERS: list[Callable[["Bindings"], None]] = []
+#: Gives a running forward the weights of a unit that is not bound; see `watching`.
+LENDERS: list[Callable[["Bindings"], list[Any] | None]] = []
 
 CURE = (
     "Use it in the forward of the unit that holds it, or inside "
@@ -49,7 +52,11 @@ _DESCRIPTIVE = frozenset(
     {"__len__", "__hash__", "dim", "ndimension", "numel", "nelement", "size", "element_size"}
     | {"is_floating_point", "is_complex", "get_device", "register_hook"}
 )
-_VIEWS = frozenset(["T", "mT", "H", "mH", "real", "imag"])
+_VIEWS = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
+#: Our own attributes, and the one that transformers gives to every parameter.
+_NOT_FOR_FORWARD = frozenset(
+    ["_bindings", "_index", "_name", "_tensor_parallel_block", "_is_param", "_is_hf_initialized"]
+)
 
 
 def operation_name(func: Any) -> str:
@@ -65,6 +72,12 @@ def describes(operation: str) -> bool:
     if operation.startswith("."):
         return not operation.endswith("=") and operation[1:] not in _VIEWS
     return operation in _DESCRIPTIVE
+
+
+def access(operation: str, weight: torch.Tensor, *value: Any) -> Any:
+    """Get or set an attribute by its name, as torch's own descriptor would pass over `Weight.data`."""
+    name = operation.strip(".=")
+    return setattr(weight, name, *value) if value else getattr(weight, name)
 
 
 class Placeholder(nn.Parameter):
@@ -92,13 +105,13 @@ class Placeholder(nn.Parameter):
                     "use_orig_params=True."
                 )
             return trains if name == ".requires_grad" else args[0]
-        if describes(name) and name != ".data":
+        if describes(name):
             with _torch.without_torch_function():
                 return func(*args, **kwargs)
-        if not any(isinstance(leaf, cls) for leaf in tree_leaves((args, kwargs))):
+        if not any(isinstance(leaf, Placeholder) for leaf in tree_leaves((args, kwargs))):
             raise ShardedError(f"A sharded parameter was passed to {name}. {CURE}")
-        args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs))
-        return func(*args, **kwargs)
+        args, kwargs = tree_map_only(Placeholder, Placeholder._whole, (args, kwargs))
+        return access(name, *args) if name.startswith(".") else func(*args, **kwargs)
 
     def note_cast(self, cast: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Its module is being cast. The next call checks that the flat parameter was, too."""
@@ -109,9 +122,9 @@ class Placeholder(nn.Parameter):
 
     def _whole(self) -> torch.Tensor:
         bindings = self._bindings()
-        if bindings is None or not bindings.rescue():
-            raise not_here(self._label())
-        return bindings.current()[self._index]  # type: ignore[return-value]
+        if bindings is None:
+            raise _not_here(self._name)
+        return bindings.whole(self._index)
 
     def _label(self) -> str:
         bindings = self._bindings()
@@ -134,12 +147,28 @@ class Placeholder(nn.Parameter):
         return self._whole().__deepcopy__(memo)
 
 
-def not_here(name: str) -> ShardedError:
+def _not_here(name: str) -> ShardedError:
     return ShardedError(f"The parameter `{name}` is sharded, and its values are not here. {CURE}")
 
 
 def _annotations(param: torch.Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(param).items() if not name.startswith("_")}
+    return {name: value for name, value in vars(param).items() if name not in _NOT_FOR_FORWARD}
+
+
+@functools.cache
+def _both(first: type, second: type) -> type:
+    """For a forward that asks for a subclass of `nn.Parameter`, or calls its methods."""
+    return first if issubclass(first, second) else type(first.__name__, (first, second), {})
+
+
+def _is_argument_of_a_function(param: torch.Tensor) -> bool:
+    """Whether an `autograd.Function` that is running was given this very object."""
+    frame, apply = inspect.currentframe(), inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
+    while frame is not None:
+        if frame.f_code is apply and any(each is param for each in frame.f_locals["args"]):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _items(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -174,10 +203,18 @@ class Bindings:
         self._lifted = self._call_guards  # the guards that `rest` puts back
         self._key = id(self)
         self._references: list[tuple[Any, Any, int]] = []
-        # The originals that the program has given attributes, which its forward may look for.
-        self._annotated = [index for index, param in enumerate(originals) if _annotations(param)]
+        self._subclassed = {
+            index: type(p) for index, p in enumerate(originals) if type(p) is not nn.Parameter
+        }
+        self.find_annotations()
         #: The dtype that each placeholder was cast to since the last call, if it was.
         self.casts: dict[int, torch.dtype] = {}
+
+    def find_annotations(self) -> None:
+        """Note the originals that the program has given attributes, which its forward may look for."""
+        self._annotated = [index for index, param in enumerate(self.originals) if _annotations(param)]
+        #: Tells apart the units that must not share tensors, because `show` leaves its traces on them.
+        self.mark = self._key if self._annotated or self._subclassed else None
 
     def hide(self, module: nn.Module, name: str, flat_param: nn.Parameter) -> None:
         """Register the flat parameter on `module`, and make placeholders of the originals."""
@@ -188,7 +225,7 @@ class Bindings:
             if inner is not module:
                 overrides.install(inner, overrides.named_parameters)
         for index, param in enumerate(self.originals):
-            param.__class__ = Placeholder
+            param.__class__ = _both(Placeholder, type(param))
             vars(param).update(_bindings=weakref.ref(self), _index=index, _name=self.names[index])
         self.describe_as(flat_param)
 
@@ -220,6 +257,9 @@ class Bindings:
         """Bind one tensor for each parameter. A computation leaves the guards that it will not meet."""
         for index in self._annotated:
             vars(tensors[index]).update(_annotations(self.originals[index]))
+        for index, kind in self._subclassed.items():
+            if type(tensor := tensors[index]) in (Weight, torch.Tensor, nn.Parameter):
+                tensor.__class__ = kind if type(tensor) is nn.Parameter else _both(kind, Weight)
         self.show_values(tensors, to_compute)
 
     def show_values(self, tensors: Sequence[torch.Tensor], to_compute: bool = False) -> None:
@@ -304,6 +344,20 @@ class Bindings:
         if self.shown is None and RESCUERS:
             RESCUERS[-1](self)
         return self.shown is not None
+
+    def whole(self, index: int) -> torch.Tensor:
+        """The weight that a parameter stands for, when code has reached it by another way than its module."""
+        trains = not torch.is_grad_enabled() and _torch.saved_tensor_hooks() and self.owner.trainable()[index]
+        if trains and _is_argument_of_a_function(self.originals[index]):
+            raise ShardedError(
+                f"The sharded parameter `{self.names[index]}` was passed to an autograd.Function, which "
+                "would send its gradient to the wrong place. Pass `param.view_as(param)`, or the attribute "
+                "of a module in the running unit."
+            )
+        weights = self.shown if self.rescue() else LENDERS[-1](self)
+        if weights is None:
+            raise _not_here(self.names[index])
+        return weights[index]
 
     def _swap_references(self, tensors: Sequence[torch.Tensor]) -> None:
         """The program may have changed its containers, so only places that hold what we left count."""

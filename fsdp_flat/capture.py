@@ -12,7 +12,6 @@ from .bindings import Weight
 from .flat_param import FlatParamHandle
 from .tape import Call, Tape, Use
 
-_DENSE_TYPES = (torch.Tensor, Weight)
 _HOOKS_OF = operator.attrgetter("_backward_hooks")
 
 
@@ -120,7 +119,7 @@ class Capture:
 
     def _use_of(self, tensor: torch.Tensor) -> Use | None:
         """Whose gathered copy the tensor is a view of, if anyone's."""
-        if type(tensor) in _DENSE_TYPES and tensor.layout is torch.strided:
+        if (type(tensor) is torch.Tensor or isinstance(tensor, Weight)) and tensor.layout is torch.strided:
             return self._by_storage.get(_torch.storage_id(tensor))
         return None
 

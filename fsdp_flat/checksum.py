@@ -28,6 +28,16 @@ def checksum(params: list[nn.Parameter]) -> int:
     return hash(tuple(map(int, sums)))
 
 
+@torch.no_grad()
+def bit_sums(params: list[nn.Parameter]) -> list[int]:
+    """For each parameter, the plain sum of its bit patterns, which is enough to see that it was edited."""
+    words = [
+        param.ravel().view(_INTEGER_OF_SIZE[min(8, param.itemsize)]) for param in params if param.numel()
+    ]
+    sums = iter(torch.stack([each.sum(dtype=each.dtype) for each in words]).tolist() if words else ())
+    return [next(sums) if param.numel() else 0 for param in params]
+
+
 def _summarized(flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Large weights that differ do so in the sums of their rows, which take one quick pass."""
     if flat.nbytes <= 16 * _ROW_BYTES or not flat.is_floating_point():

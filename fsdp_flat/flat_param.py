@@ -252,9 +252,10 @@ class FlatParamHandle:
         """Weights that collect gradients themselves, for code that is recomputed in backward."""
         views = self.views()
         assert self.gather is not None
+        bindings = self.bindings()
         # Autocast caches its cast of a leaf unless that is a view, as `as_subclass` makes it.
         return self.gather.buffer.keep(
-            (self.cut, self.gather.dtype, trainable),
+            (self.cut, self.gather.dtype, trainable, bindings and bindings.mark),
             lambda: [
                 view.as_subclass(Weight).requires_grad_(flag)
                 for view, flag in zip(views, trainable, strict=True)

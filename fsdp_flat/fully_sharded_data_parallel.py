@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import clip, construction, guards, methods, summon
+from . import clip, construction, guards, methods, summon, watching
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -183,6 +183,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
     def module(self) -> nn.Module:
         """The wrapped module, without any activation checkpointing wrapper around it."""
         wrapped = self._fsdp_wrapped_module
+        watching.reach_into(self._unit.family, wrapped)
         return wrapped._modules.get("_checkpoint_wrapped_module") or wrapped
 
     @property
@@ -209,7 +210,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
                 "sharded model averages its own gradients, so use it as it is."
             )
         found = getattr(modules[WRAPPED], name)
-        methods.reach_into(self._unit, found)
+        watching.reach_into(self._unit.family, found)
         if inspect.ismethod(found) and isinstance(found.__self__, nn.Module):
             return model_methods.adapt(self, name, found)
         return found
@@ -226,6 +227,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             setattr(wrapped, name, value)
 
     def __getitem__(self, key: Any) -> Any:
+        watching.reach_into(self._unit.family, self)
         return self._fsdp_wrapped_module[key]  # type: ignore[index]
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -239,6 +241,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         if self not in memo:
             if remove_duplicate:
                 memo.add(self)
+            watching.reach_into(self._unit.own, self)
             yield prefix, self
             for name, module in self._modules.items():
                 if module is not None:

@@ -1,4 +1,4 @@
-"""Three hooks into torch: on the optimizer's step, the gradient norm, and torch.func's transforms.
+"""Four hooks into torch: on the optimizer's step, the gradient norm, backward and torch.func's transforms.
 
 They are installed when the first model is wrapped, and change nothing for other models.
 """
@@ -16,13 +16,16 @@ from torch import nn
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _torch, clip, compiling, elementwise, watching
+from . import _torch, clip, compiling, elementwise, reruns
 from .bindings import Placeholder
 from .capture import Capture
+from .first_calls import FIRST_CALLS
 from .flat_param import FlatParamHandle, handle_of, optimizer_params
 from .runtime import RUNTIME
 from .sharded_grad_scaler import ShardedGradScaler
 from .tensor_parallel import split_groups
+from .unit import units_in
+from .watching import WATCH
 
 #: By name, which covers other libraries' versions, and those that take statistics too seldom for a trial.
 _NEED_WHOLE_TENSORS = re.compile(
@@ -40,6 +43,7 @@ def watch(wrapper: nn.Module) -> None:
     install()
     _FITTING.clear()
     _WRAPPERS.add(wrapper)
+    WATCH.enrol(units_in(wrapper))
     for module in wrapper.modules():
         _WRAPPED_WITH.setdefault(module, set(module._parameters))
 
@@ -50,6 +54,7 @@ def install() -> None:
     register_optimizer_step_pre_hook(_check_step)
     _intercept(clip_grad._get_total_norm, _norm_over_ranks)  # which `clip_grad_norm_` calls
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
+    _torch.around_backward(_run_backward)
 
 
 def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:
@@ -62,6 +67,14 @@ def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:
     cell.cell_contents = functools.wraps(cell.cell_contents)(
         functools.partial(replacement, cell.cell_contents)
     )
+
+
+def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if FIRST_CALLS.awaited:
+        FIRST_CALLS.before_backward()
+    if _torch.in_backward() and not kwargs.get("accumulate_grad", True):
+        return reruns.run_with_twins(run, args, kwargs)
+    return run(*args, **kwargs)
 
 
 def _step_aside(disable: Callable[..., Iterator[None]], error_message: str) -> Iterator[None]:
@@ -120,7 +133,8 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tup
     if elementwise.RUNNING:
         return None
     RUNTIME.settle()
-    watching.stop()
+    if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
+        WATCH.stop(WATCH.handles)
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if _FITTING.get(optimizer) != len(params):
         check_fit(optimizer, params, *args[1:], **kwargs)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from . import _torch, bindings, watching
+from . import _torch, bindings
+from .first_calls import FIRST_CALLS
 from .precision import Conversion
 from .runtime import RUNTIME, Frame
 from .unit import Unit
+from .watching import WATCH
 
 
 def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,20 +28,44 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
     if conversion is not None:
         args, kwargs = conversion((args, kwargs))
     frame = RUNTIME.enter(unit, (args, kwargs))
+    outermost = frame.running.depth == 1 and not _torch.in_backward()
     try:
+        if outermost:
+            FIRST_CALLS.begin(unit, function)
+        before = FIRST_CALLS.before_call(frame.handles) if FIRST_CALLS.active else None
         output = function(*args, **kwargs)
+        if before:
+            FIRST_CALLS.after_call(frame.handles, before)
     except BaseException:
-        RUNTIME.exit(frame, failed=True)
+        _exit(frame, outermost, failed=True)
         raise
-    finally:
-        if watching.WATCHED and frame.running.depth <= 1 and not bindings.RESCUERS:
-            watching.stop()
-    RUNTIME.exit(frame, output=output)
+    _exit(frame, outermost, failed=False, output=output)
     if conversion is not None:
         conversion.write_back()
         if unit.options.precision_island and conversion.came_from is not None:
             output = Conversion(conversion.came_from, None)(output)
     return output
+
+
+def _exit(frame: Frame, outermost: bool, failed: bool, output: Any = None) -> None:
+    try:
+        RUNTIME.exit(frame, failed, output)
+    except BaseException:
+        failed = True
+        raise
+    finally:
+        if outermost:
+            _end_checks(frame.unit, failed)
+
+
+def _end_checks(unit: Unit, failed: bool) -> None:
+    written = WATCH.end_forward() if WATCH.handles or WATCH.lent else None
+    if FIRST_CALLS.active:
+        FIRST_CALLS.end(unit, failed or written is not None)
+    if written is not None and not failed:
+        raise RuntimeError(
+            f"A forward modified its own parameters in place, those of {written.label}. {bindings.WRITE_CURE}"
+        )
 
 
 def _input_conversion(unit: Unit) -> Conversion | None:
@@ -101,14 +126,14 @@ class _OnDemand:
         self._nesting = RUNTIME.depth, _torch.saved_tensor_hooks()
 
     def __enter__(self) -> None:
-        watching.start(self._unit.family)
+        WATCH.start(self._unit.family)
         bindings.RESCUERS.append(self._gather)
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         bindings.RESCUERS.pop()
-        if not bindings.RESCUERS and RUNTIME.depth == len(self._frames):
-            watching.stop()
         with contextlib.ExitStack() as stack:
+            if RUNTIME.depth == len(self._frames):
+                stack.callback(_end_checks, self._unit, kind is not None)
             for frame in self._frames:
                 stack.push(functools.partial(_leave, frame, kind is not None))
 
@@ -132,9 +157,3 @@ def _units(unit: Unit) -> Iterator[Unit]:
     yield unit
     for child in unit.children:
         yield from _units(child)
-
-
-def reach_into(unit: Unit, found: object) -> None:
-    """A forward that takes a parameter or a module from another unit must not compute with pieces."""
-    if isinstance(found, nn.Parameter | nn.Module) and RUNTIME.depth:
-        watching.start(unit.family)

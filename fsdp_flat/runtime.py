@@ -66,6 +66,10 @@ class Runtime:
         running = self._backward if _torch.in_backward() else self._forward
         return running.depth if running else 0
 
+    @property
+    def forward_thread(self) -> int | None:
+        return self._forward.thread if self._forward else None
+
     # Forward
 
     def enter(self, unit: Unit, inputs: Any) -> Frame:

@@ -80,15 +80,6 @@ def test_weight_outside_forward():
 
 
 @distributed
-def test_weight_of_an_inner_unit_in_the_roots_forward():
-    def misuse(model):
-        with model.head.register_forward_pre_hook(lambda _, args: args[0] * model.blocks[0].norm.weight):
-            backward(model, 0)
-
-    assert_refused(misuse, ShardedError, "`blocks.0.norm.weight` is sharded")
-
-
-@distributed
 def test_forward_may_ask_about_an_inner_units_weight():
     def script(model):
         model.stem.register_forward_pre_hook(lambda _, args: args[0].to(model.blocks[0].up.weight.dtype))
@@ -273,6 +264,10 @@ WRITES = {
     "data_assigned": lambda layer: setattr(layer.weight, "data", layer.weight.data.sign()),
     "replaced": lambda layer: setattr(layer, "bias", nn.Parameter(torch.zeros(11))),
     "max_norm": lambda layer: nn.functional.embedding(torch.arange(11), layer.weight, max_norm=0.01),
+    "numpy": lambda layer: layer.weight.detach().numpy().__imul__(-1),
+    "running_statistics": lambda layer: nn.functional.batch_norm(
+        torch.randn(4, 11), layer.bias.detach(), torch.ones(11), training=True
+    ),
     "initialised": lambda layer: layer.reset_parameters(),
 }
 

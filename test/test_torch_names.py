@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_flat import _torch
 from fsdp_flat.testing import distributed
@@ -161,3 +162,25 @@ def test_a_nested_backward_has_its_own_id_and_running_node():
     assert len(set(ids)) == 2
     assert nodes == (outer.grad_fn, inner.grad_fn)
     assert _torch.running_node() is None
+
+
+@in_a_rank
+def test_backward_and_grad_start_the_engine_in_one_place():
+    def note(run, *args, **kwargs):
+        seen.append((args[4:], kwargs["accumulate_grad"]))
+        return run(*args, **kwargs)
+
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    _torch.around_backward(note)
+    (leaf * 2).backward()
+    assert torch.autograd.grad(leaf * 3, leaf, allow_unused=True)[0] == 3
+    assert seen == [(((),), True), (((leaf,), True), False)]
+
+
+def test_dispatch_modes_can_be_switched_off():
+    square = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        square @ square
+        with _torch.without_dispatch_modes():
+            square @ square
+    assert counter.get_total_flops() == 16

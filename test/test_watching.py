@@ -1,0 +1,292 @@
+"""A forward that reaches weights by another way than its own modules' attributes is right, or refused."""
+
+import types
+
+import pytest
+import torch
+from common import WIDTH, Block, Net, batch, loss, pair, seeded, shard
+from replica import FLAT, ORIG, assert_refused, backward, for_each_setting, refused, same_script, train
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_flat import FullyShardedDataParallel as FSDP
+from fsdp_flat import ShardedError, ShardingStrategy
+from fsdp_flat.testing import distributed
+
+STEPS = 4  # two more than are watched in any model
+
+
+def train_and_predict(model):
+    def work(model, step):
+        value = loss(model, step=step)
+        value.backward()
+        with torch.no_grad():
+            return value.detach(), model(batch(step=9))
+
+    return train(model, work, STEPS)
+
+
+class Holding(Net):
+    """Keeps references to a weight of its own unit and to one of an inner unit, and adds `extra(self, x)`."""
+
+    def __init__(self, extra):
+        super().__init__()
+        own, inner = self.stem.weight, self.blocks[1].up.weight
+        self.pair, self.closure = (own, inner), lambda: (own, inner)
+        self.nested = {"weights": [types.SimpleNamespace(own=own, inner=inner)]}
+        self.extra, self.calls = extra, 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x + 0.1 * self.extra(self, x))
+
+
+def _mix(x, own, inner):
+    return x @ own + (x @ inner.T)[:, :WIDTH]
+
+
+EXTRAS = {
+    "tuple": lambda self, x: _mix(x, *self.pair),
+    "closure": lambda self, x: _mix(x, *self.closure()),
+    "nested": lambda self, x: _mix(x, **vars(self.nested["weights"][0])),
+    "attribute": lambda self, x: x * self.blocks[0].norm.weight + self.blocks[2].down.bias,
+    "attribute_used_late": lambda self, x: self.blocks[0].up.weight.norm() if self.calls > 4 else 0,
+    "values": lambda self, x: self.pair[0].data.mean() + self.pair[1].detach().std(),
+    "shapes": lambda self, x: len(self.pair[0]) / self.pair[1].numel() * self.closure()[1].shape[-1],
+    "checkpoint": lambda self, x: checkpoint(lambda h: _mix(h, *self.pair).tanh(), x, use_reentrant=False),
+    "reentrant_checkpoint": lambda self, x: checkpoint(
+        lambda h: _mix(h, *self.pair).tanh(), self.stem(x), use_reentrant=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+@distributed
+def test_references_give_whole_weights(name):
+    same_script(train_and_predict, lambda: Holding(EXTRAS[name]))
+
+
+@distributed
+def test_references_have_averaged_gradients_without_sharding():
+    options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "transports": ["auto"]}
+    same_script(train_and_predict, lambda: Holding(EXTRAS["tuple"]), **options)
+
+
+@pytest.mark.parametrize("first_call", [1, 6])
+@distributed
+def test_statistic_over_all_parameters(first_call):
+    def make():
+        return Holding(lambda self, x: self.calls >= first_call and sum(p.norm() for p in self.parameters()))
+
+    def check(_, model):
+        with pytest.raises(ShardedError, match=r"flat parameter of `blocks.0`.*use_orig_params=True"):
+            train_and_predict(model)
+
+    same_script(train_and_predict, make, modes=ORIG)
+    for_each_setting(check, make, FLAT, ["shm"])
+
+
+@distributed
+def test_pieces_are_plain_parameters_unless_a_forward_uses_them():
+    seen = []
+    net = seeded()
+    net.head.register_forward_hook(lambda *_: seen.append(type(piece)))
+    piece, model = net.stem.weight, shard(net, use_orig_params=True)
+    train(model, lambda model, step: (backward(model, step), seen.append(type(piece))), STEPS)
+    assert [kind is nn.Parameter for kind in seen] == [False, True] * 2 + [True] * 4
+
+
+class _Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, (grad * ctx.saved_tensors[0]).sum(0)
+
+
+@distributed
+def test_sharded_parameter_as_an_argument_of_a_function():
+    def misuse(model):
+        def scale(_, args):
+            return _Scale.apply(args[0], model.blocks[0].norm.weight)
+
+        with model.stem.register_forward_pre_hook(scale):
+            with torch.no_grad():
+                model(batch())
+            backward(model, 0)
+
+    def cured(self, x):
+        weight = self.blocks[0].norm.weight
+        return _Scale.apply(x, weight.view_as(weight))
+
+    assert_refused(misuse, ShardedError, "`blocks.0.norm.weight` was passed to an autograd.Function")
+    same_script(train_and_predict, lambda: Holding(cured), transports=["p2p"])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.data.mul_(0.5),
+        lambda weight: setattr(weight, "data", weight.data * 0.5),
+        lambda weight: torch.no_grad()(weight.zero_)(),
+    ],
+    ids=["through_data", "data_assigned", "in_place"],
+)
+@distributed
+def test_forward_that_writes_through_a_reference(write):
+    def misuse(model, weight):
+        with model.stem.register_forward_pre_hook(lambda *_: (write(weight), None)[1]):
+            backward(model, 0)
+
+    for find in lambda model: model.head.weight, lambda model: model.blocks[1].up.weight:
+        assert_refused(
+            lambda m, find=find: misuse(m, find(m)), RuntimeError, "its own parameter.*between steps"
+        )
+
+
+# Views that a forward keeps
+
+
+class Caching(Block):
+    cached = None
+
+    def forward(self, x):
+        if self.cached is None:
+            self.cached = self.down.weight.T[2:9], self.norm.weight.detach()
+        return super().forward(x) + x @ self.cached[0] * self.cached[1]
+
+
+class HandingOn(Block):
+    last = None
+
+    def forward(self, x):
+        last, self.last = self.last, self.down.bias.data
+        return super().forward(x) + (0 if last is None else last)
+
+
+def net_of(kind):
+    net = Net()
+    for block in net.blocks:
+        block.__class__ = kind
+    return net
+
+
+@pytest.mark.parametrize("kind", [Caching, HandingOn])
+@distributed
+def test_kept_view_shows_the_weights_of_the_moment(kind):
+    same_script(lambda model: train(model, steps=5), lambda: net_of(kind))
+
+
+# Writes between a forward and its backward
+
+
+@distributed
+def test_data_written_between_forward_and_backward():
+    def misuse(model):
+        value = loss(model)
+        for param in model.parameters():
+            param.data.mul_(2)
+        try:
+            value.backward()
+        finally:
+            for param in model.parameters():
+                param.data.div_(2)
+
+    def harmless(model, step):
+        value = loss(model, step=step)
+        model.head.bias.data.mul_(0.5)  # which backward does not read
+        value.backward()
+
+    assert_refused(misuse, RuntimeError, "changed between the forward and its backward|raised an exception")
+    same_script(lambda model: train(model, harmless), modes=ORIG)
+
+
+# What a forward asks about a weight
+
+
+class Gained(nn.Parameter):
+    def scaled(self):
+        return self * self._gain
+
+
+class Asking(Block):
+    def forward(self, x):
+        def run(h):
+            weight = self.norm.weight
+            scale = weight.scaled() if isinstance(weight, Gained) else getattr(weight, "later", 1)
+            return Block.forward(self, h) * scale
+
+        return checkpoint(run, x, use_reentrant=True)
+
+
+@distributed
+def test_class_and_attributes_of_a_parameter():
+    def make():
+        net = net_of(Asking)
+        net.blocks[1].norm.weight = Gained(torch.randn(WIDTH))
+        net.blocks[1].norm.weight._gain = 0.5
+        return net
+
+    def script(model):
+        model.blocks[2].norm.weight.later = 0.25
+        seen = train_and_predict(model)
+        assert isinstance(model.blocks[1].norm.weight, Gained)
+        with FSDP.summon_full_params(model):
+            return seen, model(batch()).detach()
+
+    same_script(script, make)
+
+
+# Backwards that run modules again
+
+
+class _Adjoint(torch.autograd.Function):
+    """Keeps no graph, and asks in backward for the gradients of the weights that it was given."""
+
+    @staticmethod
+    def forward(ctx, module, allow_unused, x, *weights):
+        ctx.module, ctx.allow_unused = module, allow_unused
+        ctx.save_for_backward(x, *weights)
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, *weights = ctx.saved_tensors
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            grads = torch.autograd.grad(ctx.module(x), (x, *weights), grad, allow_unused=ctx.allow_unused)
+        return None, None, *grads
+
+
+class Solving(Block):
+    def forward(self, x):
+        hidden = _Adjoint.apply(self.up, True, x, *self.parameters())
+        return x + _Adjoint.apply(self.down, False, hidden.tanh(), *self.down.parameters())
+
+
+@distributed
+def test_adjoint_method():
+    same_script(train, lambda: net_of(Solving))
+
+
+@distributed
+def test_adjoint_method_is_told_of_an_unused_weight():
+    plain, model = pair(lambda: Holding(lambda self, x: _Adjoint.apply(self.stem, False, x, self.head.bias)))
+    for each in plain, model:
+        with pytest.raises(RuntimeError, match="not have been used in the graph"):
+            backward(each, 0)
+
+
+@distributed
+def test_adjoint_method_around_a_unit():
+    def check(_, model):
+        with refused(model, RuntimeError, "autograd.grad cannot return the gradients"):
+            backward(model, 0)
+
+    def around(self, x):
+        return _Adjoint.apply(self.blocks[0], True, x, *self.blocks[0].parameters())
+
+    for_each_setting(check, lambda: Holding(around), transports=["shm"])
