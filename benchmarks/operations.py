@@ -10,6 +10,7 @@ import copy
 import gc
 import itertools
 import math
+import shutil
 import statistics
 import tempfile
 import time
@@ -112,10 +113,18 @@ class Wrapped:
         return run
 
     def save_checkpoint(self) -> Callable[[], object]:
-        """Our own call for a resumable checkpoint. The peers have only the one above."""
-        if not self.is_ours:
-            return self.sharded_save()
-        return partial(fsdp_flat.save_checkpoint, f"{self.folder}-own", self.model, self.optimizer)
+        """A save that keeps the last one until it is complete. The peers need a new folder for that."""
+        if self.is_ours:
+            return partial(fsdp_flat.save_checkpoint, f"{self.folder}-own", self.model, self.optimizer)
+        numbers = itertools.count()
+
+        def run() -> None:
+            number = next(numbers)
+            dcp.save(self.sharded_state(), checkpoint_id=f"{self.folder}-{number}")
+            if number and dist.get_rank() == 0:
+                shutil.rmtree(f"{self.folder}-{number - 1}")
+
+        return run
 
     def load_checkpoint(self) -> Callable[[], object]:
         if not self.is_ours:
