@@ -18,17 +18,20 @@ from fsdp_flat import FullyShardedDataParallel as FSDP
 
 
 class Layer(nn.Module):
-    def __init__(self, hidden, extras, frozen, recompute):
+    def __init__(self, hidden, extras, frozen, recompute, optional):
         super().__init__()
         self.up, self.down = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
         self.extras = nn.ParameterList(torch.rand(shape) / 8 for shape in extras)
-        self.recompute = recompute
+        self.recompute, self.optional = recompute, optional
         for name in frozen:
             self.get_submodule(name).requires_grad_(False)
 
     def compute(self, x, users):
         if dist.get_rank() in users:
-            x = x * (1 + sum(extra.sum() for extra in self.extras))
+            # Without `tanh`, plain torch gives two scalars one `.grad` memory, and accumulates wrongly.
+            x = x * (1 + sum(extra.sum().tanh() for extra in self.extras))
+        elif self.optional:
+            return x / 2
         return self.down(self.up(x).tanh())
 
     def forward(self, x, users):
@@ -63,6 +66,7 @@ layers = st.fixed_dictionaries(
         "extras": st.lists(st.sampled_from([(), (0,), (1,), (2, 3)]), max_size=2),
         "frozen": st.sampled_from([[], [], ["up"], [""]]),
         "recompute": st.sampled_from([None, None, "inside", "around", "reentrant"]),
+        "optional": st.booleans(),  # the ranks that do not use its extras use none of its weights
     }
 )
 models = st.fixed_dictionaries(
@@ -184,7 +188,7 @@ class User:
 
     def fail_in_forward(self, call):
         with contextlib.suppress(Planned), self._model.layers[0].down.register_forward_hook(fail):
-            self._loss(call)
+            self._loss((call[0], range(4)))
 
     def fail_in_backward(self, call):
         def hook(_, __, out):
@@ -192,7 +196,7 @@ class User:
                 out.register_hook(fail)
 
         with contextlib.suppress(Planned), self._model.layers[0].down.register_forward_hook(hook):
-            self._loss(call).backward()
+            self._loss((call[0], range(4))).backward()
         self._optimizer.zero_grad()
 
     def zero_grad(self, call):
@@ -260,6 +264,8 @@ cases = st.fixed_dictionaries(
 
 def assert_case_matches_plain(device, model, wrapping, options, inner_options, orig, program):
     plain = Model(**model)
+    for layer in plain.layers:
+        layer.optional &= wrapping not in ("linears", "both")  # all ranks must run the same units
     sharded = wrap(copy.deepcopy(plain), wrapping, options, inner_options, orig, device)
     reentrant = any(layer["recompute"] == "reentrant" for layer in model["layers"])
     users = [User(each, orig, reentrant, device) for each in (sharded, plain.to(device))]
