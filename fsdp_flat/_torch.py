@@ -25,6 +25,8 @@ alias_as: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes: Any = _python_dispatch._disable_current_modes
+#: False for a sparse tensor, and for one that a `torch.func` transform has wrapped.
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 #: Whether the running backward reaches a node. Raises for a leaf that `autograd.grad` asks for.
 will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 #: Tells the running backward from those around it, as under a reentrant checkpoint.

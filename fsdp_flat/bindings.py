@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _torch, overrides
 from .errors import ShardedError
+from .weight import Weight
 
 #: The last is called when something at rest is used, and may bind it; see `methods`.
 RESCUERS: list[Callable[["Bindings"], None]] = []
@@ -22,30 +23,10 @@ CURE = (
     "Use it in the forward of the unit that holds it, or inside "
     "`with FullyShardedDataParallel.summon_full_params(model):` on all ranks."
 )
-WRITE_CURE = (
-    "The change would reach only this rank's copy, and be lost. Change parameters between steps, "
-    "or inside summon_full_params."
-)
 COPY_REFUSAL = (
     "A sharded model cannot be deep-copied or pickled, as this rank holds only its shards. Use "
     "state_dict() and load_state_dict() on the wrapper, or copy the module before you wrap it."
 )
-
-
-class Weight(torch.Tensor):
-    """A whole parameter, as forward sees it. Even a write through `.data` changes its version."""
-
-    __torch_function__ = _torch.no_torch_function
-    # Makes it an instance of `nn.Parameter`, the one kind of subclass that a compiled graph accepts.
-    _is_param = True
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        raise RuntimeError(f"A forward assigned to the `.data` of its own parameter. {WRITE_CURE}")
 
 
 _DESCRIPTIVE = frozenset(

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 
 from . import _torch
-from .bindings import Weight
 from .flat_param import FlatParamHandle
 from .tape import Call, Tape, Use
+from .weight import Weight, hook_gradient
 
 _HOOKS_OF = operator.attrgetter("_backward_hooks")
 
@@ -212,4 +212,4 @@ def _forward_hooks(handle: FlatParamHandle, weights: Sequence[torch.Tensor]) -> 
         for original, weight in zip(handle.originals, weights, strict=True):
             if original._backward_hooks and weight.requires_grad:
                 for hook in original._backward_hooks.values():
-                    weight.register_hook(lambda grad, hook=hook: None if grad is None else hook(grad))
+                    hook_gradient(weight, hook)

@@ -39,6 +39,17 @@ def check_unit(unit: UnitSurvey, options: Options, ignored: set[nn.Parameter]) -
             raise ValueError(f"`{claim.name}` belongs to a lazy module. Run one forward before wrapping.")
         if isinstance(param, Placeholder):
             raise ValueError(f"`{claim.name}` is already sharded, by a wrapper that no longer exists.")
+        if param._post_accumulate_grad_hooks and not options.use_orig_params:
+            raise ValueError(
+                f"`{claim.name}` has a hook from register_post_accumulate_grad_hook, which would never run, "
+                "as only flat parameters get a gradient. Register it after wrapping, or pass "
+                "use_orig_params=True."
+            )
+        if any(isinstance(slot.module, torch.jit.ScriptModule) for slot in claim.slots):
+            raise ValueError(
+                f"`{claim.name}` belongs to a TorchScript module, whose weights cannot be exchanged for "
+                "gathered ones. Wrap the module that it was made from, or pass it in ignored_modules."
+            )
         if param.layout is not torch.strided or type(param.data) is not torch.Tensor:
             raise ValueError(
                 f"`{claim.name}` is not a plain dense tensor, so it cannot be flattened. Pass it in "

@@ -5,6 +5,7 @@ copy that a module keeps for later.
 """
 
 import collections
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -16,9 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _torch, bindings
 from .checksum import bit_sums, checksum
-from .flat_param import FlatParamHandle
+from .flat_param import FlatParamHandle, handle_of
 from .unit import Unit
 from .watching import WATCH, computing
+from .weight import Weight
 
 _CALLS = 2  # the very first may only set things up
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_buffers"}
@@ -85,7 +87,7 @@ class FirstCalls:
         for handle in ran if torch.is_grad_enabled() and not failed else ():
             self.awaited[handle] = _shard_sums(handle)
 
-    def before_backward(self) -> None:
+    def before_backward(self, retain_graph: bool) -> None:
         """Have a write since the forward count too. Some ranks' backward would see it, and some not."""
         for handle, before in list(self.awaited.items()):
             now = before if handle.summoned else _shard_sums(handle)
@@ -93,21 +95,49 @@ class FirstCalls:
                 param for param, old, new in zip(handle.params, before, now, strict=True) if old != new
             ]
             torch.autograd.graph.increment_version(changed)
-        self.awaited.clear()
+        if not retain_graph:
+            self.awaited.clear()
 
     def _follow_if_a_view(self, tensor: Any) -> bool:
         reference, dtype = self._copies.get(tensor.untyped_storage(), (None, None))
         if not (tensor.dtype == dtype and (handle := reference()) and tensor.numel()):
             return False
         index = handle.layout.param_at(tensor.storage_offset())
-        if trains := handle.trainable()[index]:
-            offset = tensor.storage_offset() - handle.layout.offsets[index]
-            view = tensor.shape, tensor.stride(), offset, tensor.grad_fn is not None
-            tensor._source, tensor.__class__ = (handle.bindings, index, view), _KeptView
-        return trains
+        return _follow(tensor, handle, index, tensor.storage_offset() - handle.layout.offsets[index])
 
 
 FIRST_CALLS = FirstCalls()
+
+
+@contextlib.contextmanager
+def following_views(module: nn.Module) -> Iterator[None]:
+    """Around wrapping, which moves the parameters away from under the views that the modules hold."""
+    held: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
+    for tensor in _held_tensors(module) if isinstance(module, nn.Module) else ():
+        held[_torch.storage_id(tensor)].append(tensor)
+    views = [
+        (tensor, param, int(tensor.storage_offset() - param.storage_offset()))
+        for param in (module.parameters() if held else ())
+        if type(param) is nn.Parameter and param.layout is torch.strided and handle_of(param) is None
+        for tensor in held.get(_torch.storage_id(param), ())
+        if tensor.dtype == param.dtype and param.is_contiguous()
+    ]
+    yield
+    for tensor, param, offset in views:
+        last = offset + sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        if handle := handle_of(param):
+            index = handle.index_of(param)
+            if 0 <= offset <= last < handle.layout.numels[index]:
+                _follow(tensor, handle, index, offset)
+
+
+def _follow(tensor: Any, handle: FlatParamHandle, index: int, offset: int) -> bool:
+    if trains := handle.trainable()[index]:
+        view = tensor.shape, tensor.stride(), offset, tensor.requires_grad
+        tensor._source, tensor.__class__ = (handle.bindings, index, view), _KeptView
+    return trains
 
 
 def _checksum(handle: FlatParamHandle) -> int:
@@ -131,12 +161,12 @@ def _held_tensors(root: nn.Module) -> Iterator[torch.Tensor]:
                 held.values() if isinstance(held, dict) else held if type(held) in (list, tuple) else [held]
             )
             for item in items:
-                if type(item) in (torch.Tensor, bindings.Weight) and item.layout is torch.strided:
+                if type(item) in (torch.Tensor, Weight) and _torch.has_storage(item):
                     yield item
 
 
 class _KeptView(torch.Tensor):
-    """A view of an old gathered copy. In a plain model it would show the weight as it is now."""
+    """A view of memory that a weight has left. In a plain model it would show the weight as it is now."""
 
     _source: tuple[Callable[[], bindings.Bindings | None], int, Any]
 

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from . import _torch
-from .bindings import WRITE_CURE, Bindings, Weight
+from .bindings import Bindings
 from .comm import Gather, Pending, Shard
 from .gradient import Gradient
 from .layout import Layout, cut_for
 from .options import Options
 from .pool import Buffer
 from .topology import Topology
+from .weight import WRITE_CURE, Weight
 
 _HANDLES: "weakref.WeakValueDictionary[int, FlatParamHandle]" = weakref.WeakValueDictionary()
 
@@ -257,7 +258,7 @@ class FlatParamHandle:
         return self.gather.buffer.keep(
             (self.cut, self.gather.dtype, trainable, bindings and bindings.mark),
             lambda: [
-                view.as_subclass(Weight).requires_grad_(flag)
+                torch.Tensor.requires_grad_(view.as_subclass(Weight), flag)
                 for view, flag in zip(views, trainable, strict=True)
             ],
         )

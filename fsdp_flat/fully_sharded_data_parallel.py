@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import clip, construction, guards, methods, summon, watching
+from . import clip, construction, first_calls, guards, methods, summon, watching
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -149,7 +149,8 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             "transport": transport,
         }
         ignored = ignored_modules, ignored_states
-        self._hold(construction.build(module, arguments, auto_wrap_policy, ignored, _inner_wrapper))
+        with first_calls.following_views(module):
+            self._hold(construction.build(module, arguments, auto_wrap_policy, ignored, _inner_wrapper))
         guards.watch(self)
 
     def _hold(self, unit: Unit) -> None:
@@ -204,11 +205,6 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         except AttributeError:
             if WRAPPED not in modules or name.startswith("__"):
                 raise
-        if name == "_ddp_params_and_buffers_to_ignore":  # the first thing that its constructor asks
-            raise ShardedError(
-                "DistributedDataParallel would overwrite every rank's shards with the first rank's. A "
-                "sharded model averages its own gradients, so use it as it is."
-            )
         found = getattr(modules[WRAPPED], name)
         watching.reach_into(self._unit.family, found)
         if inspect.ismethod(found) and isinstance(found.__self__, nn.Module):

@@ -1,4 +1,4 @@
-"""Four hooks into torch: on the optimizer's step, the gradient norm, backward and torch.func's transforms.
+"""Hooks into torch, which refuse or correct what would go wrong on shards.
 
 They are installed when the first model is wrapped, and change nothing for other models.
 """
@@ -19,10 +19,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import _torch, clip, compiling, elementwise, reruns
 from .bindings import Placeholder
 from .capture import Capture
+from .errors import ShardedError
 from .first_calls import FIRST_CALLS
-from .flat_param import FlatParamHandle, handle_of, optimizer_params
+from .flat_param import FlatParameter, FlatParamHandle, handle_of, optimizer_params
 from .runtime import RUNTIME
 from .sharded_grad_scaler import ShardedGradScaler
+from .summon import DISMISSED
 from .tensor_parallel import split_groups
 from .unit import units_in
 from .watching import WATCH
@@ -31,8 +33,10 @@ from .watching import WATCH
 _NEED_WHOLE_TENSORS = re.compile(
     r"(?i:adafactor|muon|lbfgs|shampoo|galore|novograd)|(Lamb|LAMB|Lars|LARS|SOAP|CAME|AdamP|SGDP)(?![a-z])"
 )
-#: How many parameters each optimizer had when it was found to fit.
-_FITTING: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.WeakKeyDictionary()
+#: How many parameters each optimizer had when it was found to fit, and which of them fit only while frozen.
+_FITTING: "weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, list[torch.Tensor]]]" = (
+    weakref.WeakKeyDictionary()
+)
 _WRAPPERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 #: The names of the parameters that each module had when it was wrapped.
 _WRAPPED_WITH: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
@@ -45,13 +49,14 @@ def watch(wrapper: nn.Module) -> None:
     _WRAPPERS.add(wrapper)
     WATCH.enrol(units_in(wrapper))
     for module in wrapper.modules():
-        _WRAPPED_WITH.setdefault(module, set(module._parameters))
+        _WRAPPED_WITH.setdefault(module, set(module._parameters.keys()))  # TorchScript's is no dict
 
 
 @functools.cache
 def install() -> None:
     compiling.install()
     register_optimizer_step_pre_hook(_check_step)
+    nn.modules.module.register_module_module_registration_hook(_refuse_ddp)
     _intercept(clip_grad._get_total_norm, _norm_over_ranks)  # which `clip_grad_norm_` calls
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
     _torch.around_backward(_run_backward)
@@ -69,9 +74,19 @@ def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:
     )
 
 
+def _refuse_ddp(parent: nn.Module, _: str, module: nn.Module | None) -> None:
+    if isinstance(parent, nn.parallel.DistributedDataParallel) and module is not None:
+        for name, param in module.named_parameters():
+            if handle_of(param) and name not in parent.parameters_to_ignore:
+                raise ShardedError(
+                    "DistributedDataParallel would overwrite every rank's shards with the first rank's. A "
+                    "sharded model averages its own gradients, so use it as it is."
+                )
+
+
 def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if FIRST_CALLS.awaited:
-        FIRST_CALLS.before_backward()
+        FIRST_CALLS.before_backward(retain_graph=args[2])
     if _torch.in_backward() and not kwargs.get("accumulate_grad", True):
         return reruns.run_with_twins(run, args, kwargs)
     return run(*args, **kwargs)
@@ -116,10 +131,10 @@ def _norm_over_ranks(
 
 
 def _place(grad: torch.Tensor) -> Hashable:
-    """Equal for a gradient and its `.data` or `detach()`, even if it is empty."""
+    """Equal for a gradient and its `.data`, `detach()` or `flatten()`, even if it is empty."""
     if type(grad) is not torch.Tensor or grad.layout is not torch.strided or grad.is_nested:
         return id(grad)
-    return _torch.storage_id(grad), grad.storage_offset(), grad.shape
+    return _torch.storage_id(grad), grad.storage_offset(), grad.numel()
 
 
 def _holding(grad: torch.Tensor) -> torch.Tensor:
@@ -136,9 +151,9 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tup
     if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
         WATCH.stop(WATCH.handles)
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    if _FITTING.get(optimizer) != len(params):
+    count, frozen = _FITTING.get(optimizer, (None, []))
+    if count != len(params) or (frozen and any(param.requires_grad for param in frozen)):
         check_fit(optimizer, params, *args[1:], **kwargs)
-        _FITTING[optimizer] = len(params)
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     if not (callable(closure) and any(map(handle_of, params))):
         _check_gradients(params)
@@ -182,6 +197,15 @@ def check_fit(
                 "holds parameters that are no longer trained. Build it after wrapping from "
                 "model.parameters(), or wrap with use_orig_params=True."
             )
+        if (
+            param.grad is None
+            and not handle_of(param)
+            and (param in DISMISSED or type(param) is FlatParameter)
+        ):
+            raise RuntimeError(
+                "The optimizer holds stand-ins from summon_full_params or from `params`, which never get a "
+                "gradient. Build it from model.parameters(), outside any summon."
+            )
         if id(param) in added and param.requires_grad:
             raise RuntimeError(
                 f"`{added[id(param)]}` was added after wrapping, so its gradient is not averaged and the "
@@ -194,8 +218,14 @@ def check_fit(
                     "GradScaler looks for overflows in this rank's shards only, so some ranks would skip a "
                     "step that others take. Use fsdp_flat.sharded_grad_scaler.ShardedGradScaler."
                 )
-    if type(optimizer).__module__.startswith("torch.optim.") or elementwise.accepts_shards(optimizer):
-        return
+    if not (type(optimizer).__module__.startswith("torch.optim.") or elementwise.accepts_shards(optimizer)):
+        _check_elementwise(optimizer, params, args, kwargs)
+    _FITTING[optimizer] = len(params), [param for param in params if id(param) in added]
+
+
+def _check_elementwise(
+    optimizer: torch.optim.Optimizer, params: list[torch.Tensor], args: Any, kwargs: Any
+) -> None:
     handles = dict.fromkeys(handle_of(param) for param in params if param.requires_grad)
     cut = next((handle for handle in handles if handle and _is_cut(handle)), None)
     if cut and not elementwise.is_elementwise(optimizer, args, kwargs):
@@ -222,7 +252,7 @@ def _added_after_wrapping() -> Iterator[tuple[int, str]]:
     seen: set[nn.Module] = set()
     for wrapper in list(_WRAPPERS):
         for path, module in wrapper.named_modules(seen):
-            for name in module._parameters.keys() - _WRAPPED_WITH.get(module, ()):
+            for name in set(module._parameters.keys()).difference(_WRAPPED_WITH.get(module, ())):
                 if (param := module._parameters[name]) is not None and handle_of(param) is None:
                     yield id(param), f"{path}.{name}".lstrip(".")
 

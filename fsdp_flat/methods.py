@@ -15,6 +15,7 @@ from .precision import Conversion
 from .runtime import RUNTIME, Frame
 from .unit import Unit
 from .watching import WATCH
+from .weight import WRITE_CURE
 
 
 def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,7 +65,7 @@ def _end_checks(unit: Unit, failed: bool) -> None:
         FIRST_CALLS.end(unit, failed or written is not None)
     if written is not None and not failed:
         raise RuntimeError(
-            f"A forward modified its own parameters in place, those of {written.label}. {bindings.WRITE_CURE}"
+            f"A forward modified its own parameters in place, those of {written.label}. {WRITE_CURE}"
         )
 
 

@@ -69,4 +69,4 @@ OF_HOLDERS = register_parameter, _apply
 
 
 def _placeholders(module: nn.Module) -> dict[str, Any]:
-    return {name: vars(module)[name] for name in module._parameters if name in vars(module)}
+    return {name: vars(module)[name] for name, _ in module._parameters.items() if name in vars(module)}

@@ -17,6 +17,7 @@ from .flat_param import FlatParamHandle
 from .reductions import Reductions
 from .tape import Call, Tape
 from .unit import Unit
+from .weight import grad_of
 
 
 class Pass:
@@ -217,7 +218,7 @@ class Backward(Pass):
         call.awake = False
         for handle, leaves in self._awake.pop(call):
             handle.unbind(check=False)
-            grads = [leaf.grad for leaf in leaves]
+            grads = list(map(grad_of, leaves))
             if any(map(operator.is_not, grads, itertools.repeat(None))):
                 for leaf in leaves:
                     leaf.grad = None

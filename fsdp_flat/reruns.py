@@ -4,13 +4,12 @@ An adjoint solver runs its module again in backward, and asks for the gradients 
 given in forward. The module shows other tensors by then, which autograd would not know to be the same.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .capture import Capture
+from .weight import source_of
 
 
 def run_with_twins(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -34,11 +33,9 @@ def run_with_twins(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
 def _twin(tensor: Any) -> torch.Tensor | None:
     """What the modules show now in place of a weight from forward."""
-    capture = getattr(getattr(tensor, "grad_fn", None), "capture", None)
-    if not isinstance(capture, Capture):
+    if (source := source_of(tensor)) is None:
         return None
-    places = ((use.handle, index) for use in capture.call.uses for index in range(len(use.trainable)))
-    handle, index = next(itertools.islice(places, tensor.output_nr, None))
+    handle, index = source
     shown = handle.bindings()
     twin = shown.current()[index] if shown and handle.bound else None
     return twin if twin is not None and twin.requires_grad and twin.grad_fn is not tensor.grad_fn else None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _torch
 from .flat_param import FlatParamHandle
@@ -19,6 +20,8 @@ _CPU = torch.device("cpu")
 _WITH_GRADS: set[FlatParamHandle] = set()
 #: The handles that are summoned with `rank0_only`, on the ranks where they stay sharded.
 WHOLE_ELSEWHERE: set[FlatParamHandle] = set()
+#: The parameters that summons have shown in place of flat ones. No model holds them any more.
+DISMISSED = WeakIdKeyDictionary()
 
 
 def whole_tensors(
@@ -135,6 +138,8 @@ class _Summoned:
                 param.data = piece
                 if self._with_grads or param.grad is not None:  # or else it was cleared, and stays so
                     _set_grad(param, sharded)
+        else:
+            DISMISSED.update((param, None) for param in self._params)
         if writeback:
             self._write_back(values)
             if self._with_grads:

@@ -58,6 +58,20 @@ def test_optimizer_with_state_from_before_wrapping():
 
 
 @distributed
+def test_optimizer_of_stand_ins():
+    def from_a_summon(model):
+        with FSDP.summon_full_params(model):
+            optimizer = sgd(model)
+        train(model, optimizer=optimizer)
+
+    assert_refused(from_a_summon, RuntimeError, "stand-ins from summon_full_params", FLAT, ["shm"])
+    assert_refused(
+        lambda m: train(m, optimizer=torch.optim.SGD(m.params)), RuntimeError, "stand-ins", ORIG, ["shm"]
+    )
+    same_script(from_a_summon, modes=ORIG, transports=["shm"])
+
+
+@distributed
 def test_optimizer_group_from_a_module_inside_a_unit():
     def misuse(model):
         backward(model, 0)
@@ -217,7 +231,7 @@ def test_torch_clip_takes_the_norm_over_all_ranks(order):
         backward(model, 0)
         average(model)
         norms.append(clip_grad_norm_(model.blocks[1].parameters(), 0.2, order))
-        norms.append(get_total_norm((param.grad.detach() for param in model.parameters()), order))
+        norms.append(get_total_norm((param.grad.detach().flatten() for param in model.parameters()), order))
         clip_grads_with_norm_(model.parameters(), 0.8, norms[-1])
         norms.append(clip_grad_norm_([extra, *model.parameters()], 0.1, order))
         sgd(model).step()

@@ -165,7 +165,39 @@ def test_wrapping_twice(part):
 
 @distributed
 def test_wrapping_in_ddp():
-    assert_refused(nn.parallel.DistributedDataParallel, ShardedError, "DistributedDataParallel")
+    for part in lambda m: m, lambda m: m.module, nn.Sequential:
+        assert_refused(
+            lambda model, part=part: nn.parallel.DistributedDataParallel(part(model)),
+            ShardedError,
+            "DistributedDataParallel",
+            transports=["shm"],
+        )
+    nn.parallel.DistributedDataParallel(Net())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@distributed
+def test_what_wrapping_would_disable():
+    net = Net()
+    net.head.bias.register_post_accumulate_grad_hook(print)
+    with pytest.raises(ValueError, match=r"`head\.bias` has a hook.*use_orig_params=True"):
+        shard(net)
+    net.stem = torch.jit.script(net.stem)
+    with pytest.raises(ValueError, match=r"`stem\.weight` belongs to a TorchScript module"):
+        shard(net, use_orig_params=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@distributed
+def test_torchscript_module_without_parameters():
+    def make():
+        net = Net()
+        net.blocks[0].up = nn.Sequential(net.blocks[0].up, torch.jit.script(nn.Tanh()))
+        return net
+
+    same_script(
+        lambda model: (train(model), len(list(model.blocks[0].up.parameters()))), make, transports=["shm"]
+    )
 
 
 @distributed
@@ -194,6 +226,17 @@ def test_parameters_added_after_wrapping(add):
             train(model)
 
     for_each_setting(check, transports=["shm"])
+
+
+@distributed
+def test_added_module_that_is_unfrozen_later():
+    _, model = pair()
+    model.head = nn.Linear(WIDTH, 3).requires_grad_(False)
+    optimizer = sgd(model)
+    train(model, optimizer=optimizer)
+    model.head.requires_grad_(True)
+    with refused(model, RuntimeError, "was added after wrapping"):
+        train(model, optimizer=optimizer)
 
 
 @distributed

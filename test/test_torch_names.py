@@ -167,14 +167,14 @@ def test_a_nested_backward_has_its_own_id_and_running_node():
 @in_a_rank
 def test_backward_and_grad_start_the_engine_in_one_place():
     def note(run, *args, **kwargs):
-        seen.append((args[4:], kwargs["accumulate_grad"]))
+        seen.append((args[2], args[4:], kwargs["accumulate_grad"]))
         return run(*args, **kwargs)
 
     seen, leaf = [], torch.ones(1, requires_grad=True)
     _torch.around_backward(note)
-    (leaf * 2).backward()
+    (leaf * 2).backward(retain_graph=True)
     assert torch.autograd.grad(leaf * 3, leaf, allow_unused=True)[0] == 3
-    assert seen == [(((),), True), (((leaf,), True), False)]
+    assert seen == [(True, ((),), True), (False, ((leaf,), True), False)]
 
 
 def test_dispatch_modes_can_be_switched_off():
@@ -184,3 +184,9 @@ def test_dispatch_modes_can_be_switched_off():
         with _torch.without_dispatch_modes():
             square @ square
     assert counter.get_total_flops() == 16
+
+
+def test_which_tensors_have_a_storage():
+    found = [torch.ones(1), torch.ones(1).to_sparse()]
+    torch.func.vmap(lambda x: found.append(x) or x)(torch.ones(1))
+    assert list(map(_torch.has_storage, found)) == [True, False, False]

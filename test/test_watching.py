@@ -180,13 +180,27 @@ def test_kept_view_shows_the_weights_of_the_moment(kind):
     same_script(lambda model: train(model, steps=5), lambda: net_of(kind))
 
 
+@distributed
+def test_view_from_before_wrapping():
+    def make():
+        net = Holding(lambda self, x: x @ self.turned + self.row)
+        net.turned = net.stem.weight.T
+        net.register_buffer("row", net.blocks[1].up.weight.data[3], persistent=False)
+        return net
+
+    same_script(train_and_predict, make)
+
+
 # Writes between a forward and its backward
 
 
+@pytest.mark.parametrize("retained", [False, True])
 @distributed
-def test_data_written_between_forward_and_backward():
+def test_data_written_between_forward_and_backward(retained):
     def misuse(model):
         value = loss(model)
+        if retained:
+            value.backward(retain_graph=True)
         for param in model.parameters():
             param.data.mul_(2)
         try:
@@ -238,6 +252,56 @@ def test_class_and_attributes_of_a_parameter():
             return seen, model(batch()).detach()
 
     same_script(script, make)
+
+
+@distributed
+def test_hook_that_a_forward_registers_stays_until_it_is_removed():
+    def extra(self, x):
+        if self.calls == 1:
+            self.hook = self.head.weight.register_hook(lambda grad: grad * torch.arange(WIDTH))
+        return 0
+
+    def script(model):
+        train(model)
+        model.hook.remove()
+        train(model)
+
+    same_script(script, lambda: Holding(extra))
+
+
+@distributed
+def test_forward_that_moves_a_module_to_where_it_is():
+    def work(model, step):
+        backward(model, step), backward(model, step + 5)
+
+    same_script(lambda m: train(m, work), lambda: Holding(lambda self, x: self.stem.to(x.device, x.dtype)(x)))
+
+
+@pytest.mark.parametrize("use", [lambda head: head.zero_grad(), lambda head: head.weight.grad])
+@distributed
+def test_forward_that_wants_the_gradients(use):
+    def misuse(model):
+        with model.head.register_forward_pre_hook(lambda head, _: use(head)):
+            backward(model, 0)  # there are none yet
+            backward(model, 1)
+
+    assert_refused(misuse, RuntimeError, "read or zeroed the gradient of `head.weight`", transports=["shm"])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@distributed
+def test_forward_that_freezes_or_unfreezes(frozen):
+    def make(flag):
+        net = Holding(lambda self, x: setattr(self.head.bias, "requires_grad", flag) or 0)
+        net.head.requires_grad_(not frozen)
+        return net
+
+    def check(_, model):
+        with refused(model, RuntimeError, "froze or unfroze its own parameter"):
+            backward(model, 0)
+
+    for_each_setting(check, lambda: make(frozen), transports=["shm"])
+    same_script(train_and_predict, lambda: make(not frozen), transports=["shm"])
 
 
 # Backwards that run modules again
