@@ -80,6 +80,8 @@ class FlatParamHandle:
         #: How many running calls, in forward or backward, need the gathered copy.
         self.holders = 0
         self.summoned = False
+        #: Whether the last pass to open the shard was a forward without gradients.
+        self.evaluated = False
         #: Grows when the shard is replaced.
         self._generation = 0
         self._shown_version = 0

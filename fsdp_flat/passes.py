@@ -59,6 +59,7 @@ class Pass:
             for index, handle in enumerate(members):
                 handle.reshard()
                 handle.gradient.shed()
+                handle.evaluated = not (self.trains or isinstance(self, Backward))
                 moved |= handle.has_moved() << index
                 transport.publish(handle.shard, handle.compute_dtype())
             if moved := transport.open(action, moved):
@@ -170,6 +171,9 @@ class Backward(Pass):
             self._replay_newer(tape.serial)
             if tape not in cursors:
                 cursors[tape], self._found_in[tape] = len(tape.events), _torch.backward_id()
+                # An evaluation since the forward may have run on other weights, which were then put back.
+                if evaluated := [handle for handle in tape.family if handle.evaluated]:
+                    self.open(evaluated, evaluated[0].label)
                 self.opened |= tape.opened
                 self._families[id(tape.family)] = tape.family
                 if tape.serial > self._newest:

@@ -64,7 +64,7 @@ class Weight(torch.Tensor):
     def grad(self, value: torch.Tensor | None) -> None:
         torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
-    def requires_grad_(self, requires_grad: bool = True) -> "Weight":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "Weight":
         # Under inference mode it has no graph, so its flag does not say whether the parameter trains.
         if requires_grad != self.requires_grad and not torch.is_inference_mode_enabled():
             raise RuntimeError(

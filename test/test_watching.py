@@ -4,13 +4,13 @@ import types
 
 import pytest
 import torch
-from common import WIDTH, Block, Net, batch, loss, pair, seeded, shard
+from common import WIDTH, Block, Net, batch, loss, pair, seeded, shard, whole_grads
 from replica import FLAT, ORIG, assert_refused, backward, for_each_setting, refused, same_script, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
-from fsdp_flat import ShardedError, ShardingStrategy
+from fsdp_flat import MixedPrecision, ShardedError, ShardingStrategy
 from fsdp_flat.testing import distributed
 
 STEPS = 4  # two more than are watched in any model
@@ -216,6 +216,27 @@ def test_data_written_between_forward_and_backward(retained):
 
     assert_refused(misuse, RuntimeError, "changed between the forward and its backward|raised an exception")
     same_script(lambda model: train(model, harmless), modes=ORIG)
+
+
+@distributed
+def test_evaluation_on_other_weights_between_forward_and_backward():
+    def scale(model, factor):
+        for param in model.parameters():
+            param.data.mul_(factor)
+
+    def check(_, model):
+        backward(model, 0)
+        want = whole_grads(model)
+        model.zero_grad()
+        value = loss(model)
+        scale(model, 2)
+        with torch.no_grad():
+            model(batch())
+        scale(model, 0.5)
+        value.backward()
+        torch.testing.assert_close(whole_grads(model), want, rtol=0, atol=0)
+
+    for_each_setting(check, mixed_precision=MixedPrecision(torch.bfloat16))
 
 
 # What a forward asks about a weight
