@@ -48,7 +48,7 @@ def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: f
     if not (factor.is_cpu and factor == 1):  # on the CPU it costs nothing to look, and most steps need none
         for each in collected:
             for (_, device), grads in each.by_kind().items():
-                torch._foreach_mul_(grads[::-1], factor.to(device))  # the last ones are still in the cache
+                torch._foreach_mul_(grads, factor.to(device))
     return norm
 
 
