@@ -11,6 +11,7 @@ import math
 import os
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -115,11 +116,11 @@ class Bench:
                 times[name].append(1000 * (time.perf_counter() - start))
         return {name: statistics.median(each[WARM_UP_ROUNDS:]) for name, each in times.items()}
 
-    def peaks(self) -> tuple[dict[str, float], float]:
-        """Peak reserved MiB of each, and how many of them are shards, optimizer state and activations."""
+    def peaks(self) -> tuple[dict[str, tuple[float, float]], float]:
+        """Each one's peak of reserved and of live bytes, and how many are shards, state and activations."""
         numel = sum(param.numel() for param in self.template.parameters())
         needed = BYTES_AT_REST * numel / dist.get_world_size() + self._activation_bytes()
-        return {name: self._peak_reserved(name) / MIB for name in CONTENDERS}, needed / MIB
+        return {name: self._peak(partial(self._steps, name)) for name in CONTENDERS}, needed
 
     def _activation_bytes(self) -> float:
         """The plain model's peak of live tensors in a step, less weights and their gradients."""
@@ -127,31 +128,32 @@ class Bench:
         for param in model.parameters():
             param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
         model(*self.batch).backward()  # libraries allocate their workspaces once
-        if self.device.type == "cpu":
-            return float("nan")
-        self._reset_peak()
-        before = torch.accelerator.memory_allocated()
-        model(*self.batch).backward()
-        return torch.accelerator.max_memory_allocated() - before
+        return self._peak(lambda: lambda: model(*self.batch).backward())[1]
 
-    def _peak_reserved(self, name: str) -> float:
-        before = self._reset_peak()
+    def _steps(self, name: str) -> Callable[[], object]:
         trainer = self.trainer(name)
-        self._reset_peak()
-        for _ in range(WARM_UP_ROUNDS + 2):
-            trainer.step(self.batch)
-        if self.device.type == "cpu":
-            return float("nan")  # it has no caching allocator to ask
-        return torch.accelerator.max_memory_reserved() - before
+        return lambda: [trainer.step(self.batch) for _ in range(WARM_UP_ROUNDS + 2)]
 
-    def _reset_peak(self) -> int:
+    def _peak(self, build: Callable[[], Callable[[], object]]) -> tuple[float, float]:
+        """Reserved and live bytes at the peak of the work that `build` returns, and of what it has built."""
+        if self.device.type == "cpu":  # it has no caching allocator to ask
+            build()()
+            return math.nan, math.nan
+        reserved, live = self._reset_peak()
+        work = build()
+        self._reset_peak()
+        work()
+        return (
+            torch.accelerator.max_memory_reserved() - reserved,
+            torch.accelerator.max_memory_allocated() - live,
+        )
+
+    def _reset_peak(self) -> tuple[int, int]:
         gc.collect()
-        if self.device.type == "cpu":
-            return 0
         torch.accelerator.synchronize()
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats()
-        return torch.accelerator.memory_reserved()
+        return torch.accelerator.memory_reserved(), torch.accelerator.memory_allocated()
 
 
 def report(title: str, unit: str, figures: dict[str, float], target: float) -> None:
@@ -207,8 +209,10 @@ def main() -> None:
     deep, large = (Bench(w, device) for w in ((SMALL_DEEP, SMALL_LARGE) if args.rehearse else (DEEP, LARGE)))
     # Memory goes first, while nothing else is on the device.
     peaks, needed = large.peaks()
-    title = f"Memory beyond {needed:.0f} MiB of shards, optimizer state and activations"
-    report(f"{title}: {large.workload.description}", "MiB", {n: p - needed for n, p in peaks.items()}, 2)
+    for index, kind in enumerate(["Reserved", "Live"]):
+        title = f"{kind} memory beyond {needed / MIB:.0f} MiB of shards, optimizer state and activations"
+        beyond = {name: (peak[index] - needed) / MIB for name, peak in peaks.items()}
+        report(f"{title}: {large.workload.description}", "MiB", beyond, 2)
     report(f"Bound by the host: {deep.workload.description}", "ms", deep.milliseconds(args.rounds), 2)
     report(f"Bound by compute: {large.workload.description}", "ms", large.milliseconds(args.rounds), 1.05)
     dist.barrier()

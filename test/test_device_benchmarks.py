@@ -17,7 +17,7 @@ def output_of(script, *arguments):
 def test_gpu_benchmark_rehearses_on_the_cpu():
     output = output_of("gpu.py", "--rehearse", "--rounds=1")
     assert "8 fake ranks" in output
-    # Two tables of times. The CPU has no figures for the one of memory.
+    # Two tables of times. The CPU has no figures for those of memory.
     assert len(re.findall(r"^\| fsdp_flat.* (met|missed) \|$", output, re.MULTILINE)) == 2 * 2
     assert len(re.findall(r"^\| FSDP[12].*\| +\d+\.\d \|", output, re.MULTILINE)) == 2 * 3
 
