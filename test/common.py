@@ -132,3 +132,20 @@ def assert_same_params(model, plain, **tolerances):
 
 def assert_same_grads(model, plain, **tolerances):
     torch.testing.assert_close(whole_grads(model), whole_grads(plain), **tolerances)
+
+
+def net_with(forward=None, block=None):
+    """A `Net` with another forward, or another forward for its blocks."""
+
+    def make():
+        net = type("Variant", (Net,), {"forward": forward or Net.forward})()
+        for each in net.blocks if block else ():
+            each.__class__ = type("Variant", (Block,), {"forward": block})
+        return net
+
+    return make
+
+
+def predict(model):
+    with torch.no_grad():
+        return model(batch(step=9))

@@ -112,3 +112,13 @@ def assert_refused(misuse, error, match, modes=BOTH, transports=("shm", "p2p")):
         trains_on(plain, model)
 
     for_each_setting(check, Net, modes, transports)
+
+
+def collect(found):
+    """A decorator that adds functions to a list of a test's parameters."""
+
+    def register(function):
+        found.append(pytest.param(function, id=function.__name__))
+        return function
+
+    return register
