@@ -9,7 +9,7 @@ import inspect
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import _torch, clip, compiling, elementwise, reruns
 from .bindings import Placeholder
 from .capture import Capture
+from .comm.channel import Channel
 from .errors import ShardedError
 from .first_calls import FIRST_CALLS
 from .flat_param import FlatParameter, FlatParamHandle, handle_of, optimizer_params
@@ -33,19 +34,26 @@ from .watching import WATCH
 _NEED_WHOLE_TENSORS = re.compile(
     r"(?i:adafactor|muon|lbfgs|shampoo|galore|novograd)|(Lamb|LAMB|Lars|LARS|SOAP|CAME|AdamP|SGDP)(?![a-z])"
 )
-#: How many parameters each optimizer had when it was found to fit, and which of them fit only while frozen.
-_FITTING: "weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, list[torch.Tensor]]]" = (
-    weakref.WeakKeyDictionary()
-)
+_FITS: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Fit]" = weakref.WeakKeyDictionary()
 _WRAPPERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 #: The names of the parameters that each module had when it was wrapped.
 _WRAPPED_WITH: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
 
 
+class Fit(NamedTuple):
+    """An optimizer, as it was when it was found to fit."""
+
+    size: int
+    #: Its parameters that were added after wrapping, and so fit only while they are frozen.
+    frozen: list[torch.Tensor]
+    #: Those of the ranks that must take the same steps.
+    channels: set[Channel]
+
+
 def watch(wrapper: nn.Module) -> None:
     """Guard a model that has just been wrapped."""
     install()
-    _FITTING.clear()
+    _FITS.clear()
     _WRAPPERS.add(wrapper)
     WATCH.enrol(units_in(wrapper))
     for module in wrapper.modules():
@@ -151,9 +159,16 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tup
     if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
         WATCH.stop(WATCH.handles)
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    count, frozen = _FITTING.get(optimizer, (None, []))
-    if count != len(params) or (frozen and any(param.requires_grad for param in frozen)):
-        check_fit(optimizer, params, *args[1:], **kwargs)
+    fit = _FITS.get(optimizer)
+    if not fit or fit.size != len(params) or (fit.frozen and any(p.requires_grad for p in fit.frozen)):
+        fit = _FITS[optimizer] = check_fit(optimizer, params, *args[1:], **kwargs)
+    if fit.channels:  # a rank that skips a step, or takes another, leaves its shards behind the others'
+        rate = optimizer.param_groups[0].get("lr")
+        action = (
+            f"stepped an optimizer with lr={rate:g}" if isinstance(rate, float) else "stepped an optimizer"
+        )
+        for channel in fit.channels:
+            channel.note_once(action)
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     if not (callable(closure) and any(map(handle_of, params))):
         _check_gradients(params)
@@ -181,7 +196,7 @@ def _check_gradients(params: list[torch.Tensor]) -> None:
 
 def check_fit(
     optimizer: torch.optim.Optimizer, params: list[torch.Tensor], /, *args: Any, **kwargs: Any
-) -> None:
+) -> Fit:
     """What needs checking only in an optimizer's first step, which has these arguments."""
     added = dict(_added_after_wrapping())
     scaled_locally = any(
@@ -218,16 +233,20 @@ def check_fit(
                     "GradScaler looks for overflows in this rank's shards only, so some ranks would skip a "
                     "step that others take. Use fsdp_flat.sharded_grad_scaler.ShardedGradScaler."
                 )
-    if not (type(optimizer).__module__.startswith("torch.optim.") or elementwise.accepts_shards(optimizer)):
-        _check_elementwise(optimizer, params, args, kwargs)
-    _FITTING[optimizer] = len(params), [param for param in params if id(param) in added]
+    handles = list(dict.fromkeys(filter(None, map(handle_of, params))))
+    if elementwise.accepts_shards(optimizer):
+        handles = []
+    elif not type(optimizer).__module__.startswith("torch.optim."):
+        _check_elementwise(optimizer, handles, args, kwargs)
+    transports = {each for handle in handles for each in (handle.topology.shards, handle.topology.replicas)}
+    channels = {transport.channel for transport in transports if transport}
+    return Fit(len(params), [param for param in params if id(param) in added], channels)
 
 
 def _check_elementwise(
-    optimizer: torch.optim.Optimizer, params: list[torch.Tensor], args: Any, kwargs: Any
+    optimizer: torch.optim.Optimizer, handles: list[FlatParamHandle], args: Any, kwargs: Any
 ) -> None:
-    handles = dict.fromkeys(handle_of(param) for param in params if param.requires_grad)
-    cut = next((handle for handle in handles if handle and _is_cut(handle)), None)
+    cut = next((handle for handle in handles if True in handle.trainable() and _is_cut(handle)), None)
     if cut and not elementwise.is_elementwise(optimizer, args, kwargs):
         raise RuntimeError(
             f"{type(optimizer).__name__} needs whole tensors: in a trial, it updated a piece differently "

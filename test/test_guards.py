@@ -12,6 +12,7 @@ from replica import (
     assert_refused,
     average,
     backward,
+    for_each_setting,
     no_sync,
     refused,
     same_script,
@@ -22,7 +23,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm  # before any wrapping
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
-from fsdp_flat import ShardedError, ShardingStrategy
+from fsdp_flat import OutOfStepError, ShardedError, ShardingStrategy
 from fsdp_flat.testing import distributed
 
 # Optimizers
@@ -217,6 +218,39 @@ def test_optimizers_are_known_by_the_words_of_their_names():
             type(name, (torch.optim.SGD,), {})(model.parameters()).step()
     for name in "LambdaSGD", "ScalarsSGD":
         type(name, (torch.optim.SGD,), {})(model.parameters()).step()
+
+
+@pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
+@distributed
+def test_ranks_that_step_differently(strategy):
+    def check(_, model):
+        def skips():
+            return dist.get_rank() or sgd(model).step()
+
+        def takes_another_rate():
+            torch.optim.SGD(model.parameters(), lr=0.05 * (1 + dist.get_rank())).step()
+
+        for step in skips, takes_another_rate:
+            backward(model, 0)
+            step()
+            with refused(model, OutOfStepError, "rank 0 stepped an optimizer with lr=0.05, while rank 1"):
+                backward(model, 1)
+
+    for_each_setting(check, sharding_strategy=strategy)
+
+
+@distributed
+def test_ranks_may_have_unequally_many_optimizers():
+    def script(model):
+        optimizers = [torch.optim.SGD([param], lr=0.05) for param in model.parameters() if param.numel()]
+        for step in range(3):
+            model.zero_grad()
+            backward(model, step)
+            average(model)
+            for optimizer in optimizers:
+                optimizer.step()
+
+    same_script(script, modes=ORIG, transports=["shm"])
 
 
 # Clipping

@@ -99,6 +99,11 @@ class Channel:
         if self._stages:
             self._journal.append(action)
 
+    def note_once(self, action: str) -> None:
+        """For an action that ranks may repeat unequally often."""
+        if action not in self._journal:
+            self.note(action)
+
     def post(self, action: str, *, bits: int = 0, value: Hashable = None) -> Round:
         """Start a round. `value` may differ between ranks, and is made of built-in types."""
         if self._lost:
