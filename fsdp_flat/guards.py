@@ -16,12 +16,11 @@ from torch import nn
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _torch, clip, compiling, elementwise, reruns
+from . import _torch, clip, compiling, elementwise, engine
 from .bindings import Placeholder
 from .capture import Capture
 from .comm.channel import Channel
 from .errors import ShardedError
-from .first_calls import FIRST_CALLS
 from .flat_param import FlatParameter, FlatParamHandle, handle_of, optimizer_params
 from .runtime import RUNTIME
 from .sharded_grad_scaler import ShardedGradScaler
@@ -67,7 +66,7 @@ def install() -> None:
     nn.modules.module.register_module_module_registration_hook(_refuse_ddp)
     _intercept(clip_grad._get_total_norm, _norm_over_ranks)  # which `clip_grad_norm_` calls
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
-    _torch.around_backward(_run_backward)
+    _torch.around_backward(engine.start)
 
 
 def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:
@@ -90,14 +89,6 @@ def _refuse_ddp(parent: nn.Module, _: str, module: nn.Module | None) -> None:
                     "DistributedDataParallel would overwrite every rank's shards with the first rank's. A "
                     "sharded model averages its own gradients, so use it as it is."
                 )
-
-
-def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if FIRST_CALLS.awaited:
-        FIRST_CALLS.before_backward(retain_graph=args[2])
-    if _torch.in_backward() and not kwargs.get("accumulate_grad", True):
-        return reruns.run_with_twins(run, args, kwargs)
-    return run(*args, **kwargs)
 
 
 def _step_aside(disable: Callable[..., Iterator[None]], error_message: str) -> Iterator[None]:

@@ -15,6 +15,7 @@ from replica import (
     assert_refused,
     backward,
     for_each_setting,
+    no_sync,
     refused,
     same_script,
     sgd,
@@ -110,6 +111,24 @@ def test_gradients_of_parameters_from_autograd_grad():
     assert_refused(
         lambda m: torch.autograd.grad(loss(m), list(m.parameters())), RuntimeError, "Call backward"
     )
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@distributed
+def test_penalty_on_the_gradients_of_parameters():
+    def misuse(model):
+        loss(model).backward(create_graph=True)
+        (loss(model) + sum(param.grad.square().sum() for param in model.parameters())).backward()
+
+    def accumulate(model, step):
+        with no_sync(model):
+            loss(model, step=step).backward(create_graph=True)
+        for _ in range(2):
+            loss(model, step=9).backward(create_graph=True)
+
+    assert_refused(misuse, RuntimeError, "`.grad` of a sharded parameter cannot be differentiated")
+    same_script(lambda model: train(model, accumulate))
+    same_script(lambda model: train(model, lambda m, _: loss(m).backward(create_graph=True)))
 
 
 @pytest.mark.parametrize(
