@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -172,38 +171,16 @@ def fill_outbox(outbox: Buffer, grads: Tensors, cut: Cut, dtype: torch.dtype, st
         outbox.fill(cut.after, dtype, grads, start + cut.before.numel)
 
 
-def averages_directly(shard_bytes: int) -> bool:
-    """Averaging straight from autograd's tensors saves a pass, and keeps them for one more unit.
-
-    That pays for a shard that is too large for the cache, yet small beside a rank's memory.
-    """
-    return BATCH_BYTES <= shard_bytes <= 2**23
-
-
 def start_average(
     out: Buffer, grads: Tensors, cut: Cut, dtype: torch.dtype, inbox: Buffer, starts: list[int]
 ) -> Callable[[], None]:
     """Take this rank's shard of `grads`. The call returned writes its mean with those at `starts`."""
-    span, mean = cut.own, out.flat(dtype, cut.own.numel)
-    others = [inbox.flat(dtype, span.numel, start) for start in starts]
-    mine: list[Any] = [grads[piece.param] for piece in span.filled]
-    if not averages_directly(mean.nbytes) or any(grad is None or grad.dtype != dtype for grad in mine):
-        out.fill(span, dtype, grads)
-        return lambda: average_into(mean, others)
-
-    def finish() -> None:
-        targets, first = out.views(span, dtype), inbox.views(span, dtype, starts[0])
-        for piece, grad in zip(span.filled, mine, strict=True):
-            torch.lerp(piece.of(grad), first[piece.param], 0.5, out=targets[piece.param])
-        mine.clear()
-        for begin, end in span.gaps:
-            out.flat(dtype, end - begin, begin).zero_()
-        average_into(mean, others[1:], counted=2)
-
-    return finish
+    out.fill(cut.own, dtype, grads)
+    mean = out.flat(dtype, cut.own.numel)
+    return lambda: average_into(mean, [inbox.flat(dtype, cut.own.numel, start) for start in starts])
 
 
-def average_into(mean: torch.Tensor, others: Sequence[torch.Tensor], counted: int = 1) -> None:
+def average_into(mean: torch.Tensor, others: Sequence[torch.Tensor]) -> None:
     """A running mean: one pass for each other rank, none to divide, and no sum that could overflow."""
-    for count, other in enumerate(others, start=counted + 1):
+    for count, other in enumerate(others, start=2):
         mean.lerp_(other, 1 / count)

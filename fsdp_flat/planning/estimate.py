@@ -12,7 +12,7 @@ from ..api import BackwardPrefetch, ShardingStrategy
 from ..comm import choose_transport
 from ..comm.p2p import P2PTransport
 from ..comm.shm import ONE_SLOT_BYTES
-from ..comm.transport import BATCH_BYTES, averages_directly
+from ..comm.transport import BATCH_BYTES
 from ..options import _HYBRID, _RESHARDING
 from ..pool import Buffer, Pool
 from .units import Flat, Node, Settings
@@ -149,7 +149,6 @@ class _DryRun:
         self._turn = 0
         self._reductions: list[list[list[Buffer]]] = []  # for each, the buffers that its stages give back
         self._batched = 0  # bytes that the reductions under way send
-        self._kept = 0  # bytes of whole gradients that they still read
         self.traffic = self.whole_gradients = 0
 
     def held(self) -> int:
@@ -174,7 +173,7 @@ class _DryRun:
             whole = sum(handle.computed * handle.ranks for handle in trained)
             if begins:
                 summing = max((handle.summing for handle in trained), default=0)
-                self.whole_gradients = max(self.whole_gradients, awake + self._kept + summing)
+                self.whole_gradients = max(self.whole_gradients, awake + summing)
                 awake -= whole
                 self._leave(unit, reshard=True)
                 for handle in trained:
@@ -244,8 +243,6 @@ class _DryRun:
             boxes = [self._take(shard + others) for _ in range(1 + self._on_cpu)]
         else:
             boxes = [self._take(2 * others)] if handle.transport == "p2p" else []
-            direct = averages_directly(shard) and handle.computed == shard
-            self._kept += handle.computed * handle.ranks if others and direct else 0
         if handle.transport == "shm":
             if others * handle.ranks >= ONE_SLOT_BYTES:
                 self._turn = 0
@@ -259,7 +256,7 @@ class _DryRun:
             self._give(stages.pop(0))
         self._reductions = [stages for stages in self._reductions if stages]
         self._turn ^= bool(self._batched)
-        self._batched = self._kept = 0
+        self._batched = 0
 
     def _take(self, nbytes: int) -> Buffer:
         buffer = self._pool.take(nbytes)
