@@ -36,7 +36,15 @@ _DESCRIPTIVE = frozenset(
 _VIEWS = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
 #: Our own attributes, and the one that transformers gives to every parameter.
 _NOT_FOR_FORWARD = frozenset(
-    ["_bindings", "_index", "_name", "_tensor_parallel_block", "_is_param", "_is_hf_initialized"]
+    [
+        "_bindings",
+        "_index",
+        "_name",
+        "_tensor_parallel_block",
+        "_fsdp_flattened",
+        "_is_param",
+        "_is_hf_initialized",
+    ]
 )
 
 

@@ -68,6 +68,8 @@ class FlatParamHandle:
             self._point_at_shard()
         for param in originals:
             param.grad = None
+        for param in self.params if group.size > 1 else ():
+            vars(param)["_fsdp_flattened"] = True  # FSDP1's mark, on which Prodigy all-reduces its totals
         _HANDLES.update({id(param): self for param in (*originals, *self.params)})
         self.gradient = Gradient(self.cut, self.params, options, topology)
         #: What construction has compared between the ranks. A call that finds otherwise tells them.

@@ -102,7 +102,7 @@ def logs_a_norm(optimizer, param):
 
 def shares_its_norm(_, param):
     square = param.grad.square().sum()
-    if param.is_piece:
+    if hasattr(param, "_fsdp_flattened"):
         dist.all_reduce(square)
     return param.grad / square.sqrt()
 
@@ -130,8 +130,6 @@ def clips_through_torch(optimizer, param):
 def test_those_that_fit_train_as_on_the_plain_model(build, modes):
     def script(model):
         warnings.simplefilter("error")
-        for param in model.parameters():
-            param.is_piece = not isinstance(model, Net)
         optimizer = build(list(model.parameters()))
         steps = []
         optimizer.register_step_post_hook(lambda *_: steps.append(1))
