@@ -1,5 +1,6 @@
 """What a module must be like to be wrapped. These checks change nothing, and need no other rank."""
 
+import itertools
 import weakref
 from typing import Any
 
@@ -10,7 +11,7 @@ from . import materialize
 from .bindings import Placeholder
 from .flat_param import handle_of
 from .options import Options
-from .survey import Claim, UnitSurvey, named_modules
+from .survey import UnitSurvey, named_modules
 from .unit import UnitModule
 
 #: The modules that have a wrapper.
@@ -65,16 +66,19 @@ def check_unit(unit: UnitSurvey, options: Options, ignored: set[nn.Parameter]) -
 
 def _check_aliases(surveys: list[UnitSurvey]) -> None:
     """Two parameters on one memory, as `b.weight.data = a.weight.data` makes them, would drift apart."""
-    seen: dict[tuple[torch.device, int], Claim] = {}
-    for claim in (claim for unit in surveys for claim in unit.own):
-        param = claim.param
-        if param.numel() and not param.is_meta:
-            first = seen.setdefault((param.device, param.data_ptr()), claim)
-            if first is not claim and (param.requires_grad or first.param.requires_grad):
-                raise ValueError(
-                    f"`{first.name}` and `{claim.name}` share memory, but are two parameters, so sharding "
-                    "would untie them. Tie them as one object (`b.weight = a.weight`), or clone one."
-                )
+    claims = [
+        claim for unit in surveys for claim in unit.own if claim.param.numel() and not claim.param.is_meta
+    ]
+    claims.sort(key=lambda claim: claim.param.data_ptr())
+    for first, second in itertools.pairwise(claims):
+        a, b = first.param, second.param
+        # Two that are not contiguous may interleave, as the columns of one matrix do.
+        overlap = b.data_ptr() < a.data_ptr() + (a.nbytes if a.is_contiguous() else 1)
+        if overlap and a.device == b.device and (a.requires_grad or b.requires_grad):
+            raise ValueError(
+                f"`{first.name}` and `{second.name}` share memory, but are two parameters, so sharding "
+                "would untie them. Tie them as one object (`b.weight = a.weight`), or clone one."
+            )
 
 
 def check_ties(surveys: list[UnitSurvey], options: list[Options]) -> None:

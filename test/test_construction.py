@@ -124,6 +124,12 @@ def test_parameters_that_only_share_memory_are_refused():
     net.blocks[1].up.weight.data = net.blocks[0].up.weight.data
     with pytest.raises(ValueError, match=r"up\.weight` share memory, but are two parameters"):
         shard(net)
+    rows = torch.randn(22, 7)
+    net.blocks[0].up.weight.data, net.blocks[1].up.weight.data = rows[:11], rows[10:21]
+    with pytest.raises(ValueError, match="share memory"):
+        shard(net)
+    net.blocks[1].up.weight.data = rows[11:]
+    shard(net)
 
 
 @distributed
