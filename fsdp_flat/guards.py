@@ -63,7 +63,8 @@ def watch(wrapper: nn.Module) -> None:
 def install() -> None:
     compiling.install()
     register_optimizer_step_pre_hook(_check_step)
-    nn.modules.module.register_module_module_registration_hook(_refuse_ddp)
+    ddp: Any = nn.parallel.DistributedDataParallel
+    ddp.__init__ = _refusing_shards(ddp.__init__)
     _intercept(clip_grad._get_total_norm, _norm_over_ranks)  # which `clip_grad_norm_` calls
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
     _torch.around_backward(engine.start)
@@ -81,14 +82,18 @@ def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:
     )
 
 
-def _refuse_ddp(parent: nn.Module, _: str, module: nn.Module | None) -> None:
-    if isinstance(parent, nn.parallel.DistributedDataParallel) and module is not None:
-        for name, param in module.named_parameters():
-            if handle_of(param) and name not in parent.parameters_to_ignore:
-                raise ShardedError(
-                    "DistributedDataParallel would overwrite every rank's shards with the first rank's. A "
-                    "sharded model averages its own gradients, so use it as it is."
-                )
+def _refusing_shards(construct: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(construct)
+    def checked(self: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        if any(handle_of(param) and name not in ignored for name, param in module.named_parameters()):
+            raise ShardedError(
+                "DistributedDataParallel would overwrite every rank's shards with the first rank's. A "
+                "sharded model averages its own gradients, so use it as it is."
+            )
+        construct(self, module, *args, **kwargs)
+
+    return checked
 
 
 def _step_aside(disable: Callable[..., Iterator[None]], error_message: str) -> Iterator[None]:
@@ -146,13 +151,17 @@ def _holding(grad: torch.Tensor) -> torch.Tensor:
 def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     if elementwise.RUNNING:
         return None
-    RUNTIME.settle()
-    if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
-        WATCH.stop(WATCH.handles)
     params = [param for group in optimizer.param_groups for param in group["params"]]
+    # Another model may step on a thread of its own, or between a sharded forward and its backward.
+    if sharded := any(map(handle_of, params)):
+        RUNTIME.settle()
+        if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
+            WATCH.stop(WATCH.handles)
     fit = _FITS.get(optimizer)
     if not fit or fit.size != len(params) or (fit.frozen and any(p.requires_grad for p in fit.frozen)):
         fit = _FITS[optimizer] = check_fit(optimizer, params, *args[1:], **kwargs)
+    if not sharded:
+        return None
     if fit.channels:  # a rank that skips a step, or takes another, leaves its shards behind the others'
         rate = optimizer.param_groups[0].get("lr")
         action = (
@@ -161,7 +170,7 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tup
         for channel in fit.channels:
             channel.note_once(action)
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
-    if not (callable(closure) and any(map(handle_of, params))):
+    if not callable(closure):
         _check_gradients(params)
         return None
 

@@ -1,10 +1,12 @@
 """A step or a clip that would go wrong on shards is right, or refused before it changes a weight."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.utils.prune
-from common import Net, assert_same_params, loss, pair, seeded, shard
+from common import Net, assert_same_params, loss, net_with, pair, seeded, shard
 from replica import (
     BOTH,
     FLAT,
@@ -251,6 +253,30 @@ def test_ranks_may_have_unequally_many_optimizers():
                 optimizer.step()
 
     same_script(script, modes=ORIG, transports=["shm"])
+
+
+@distributed
+def test_another_model_may_step_on_a_thread_during_backward():
+    other = Net()
+
+    def step_other(_):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(lambda: (backward(other, 0), sgd(other).step())).result()
+
+    def forward(self, x):
+        hidden = self.blocks[0](self.stem(x))
+        hidden.register_hook(step_other)
+        return self.head(self.blocks[1](hidden))
+
+    same_script(train, net_with(forward), modes=ORIG)
+
+
+@distributed
+def test_another_model_compiles_whole():
+    shard(Net())
+    layers = nn.Sequential(nn.Tanh(), nn.ReLU())
+    sliced = torch.compile(lambda x: layers[:1](x), fullgraph=True, backend="eager")  # which builds a module
+    torch.testing.assert_close(sliced(torch.ones(2)), torch.ones(2).tanh())
 
 
 # Clipping
