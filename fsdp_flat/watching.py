@@ -26,7 +26,7 @@ from .flat_param import FlatParamHandle, handle_of
 from .runtime import RUNTIME
 from .unit import Unit
 
-_BOOKKEEPING = r"\.(grad|requires_grad)=|requires_grad_|new_.*|is_.*|register_.*|__repr__|__format__"
+_BOOKKEEPING = r"\.(grad|requires_grad)=|requires_grad_|new(_.*)?|is_.*|register_.*|__repr__|__format__"
 #: What acts on the piece in a forward, and what does in a method that has not computed yet.
 _IN_A_FORWARD = re.compile(_BOOKKEEPING)
 _IN_A_METHOD = re.compile(
@@ -118,13 +118,20 @@ class _Watched:
                 args = (_shaped_whole(args[0]), *args[1:]) if args else args
             elif (
                 (forward or bindings.RESCUERS)
-                and not bindings.describes(name)
+                and not (bindings.describes(name) or _gives_its_type(name, args, kwargs))
                 and not (_IN_A_FORWARD if forward else _IN_A_METHOD).fullmatch(name)
             ):
                 args, kwargs = tree_map_only(_Watched, _whole, (args, kwargs))
                 if name.startswith("."):
                     return bindings.access(name, *args)
         return cls._unwatched.__torch_function__(func, types, args, kwargs)
+
+
+def _gives_its_type(name: str, args: Any, kwargs: Any) -> bool:
+    """As in `x.to(next(self.parameters()))`, which any piece serves."""
+    if name in ("to", "type_as"):
+        return not isinstance(args[0], _Watched)
+    return name == "result_type" or (name == "type" and len(args) == 1 and not kwargs)
 
 
 @functools.cache
@@ -156,6 +163,8 @@ def _whole(piece: torch.Tensor) -> torch.Tensor:
         return piece
     if handle.use_orig_params:
         return shown.whole(handle.index_of(piece))
+    if not (computing() or torch.is_grad_enabled()):  # a method that updates the shards, as an average does
+        return piece
     raise ShardedError(
         f"A forward or method used the flat parameter of {handle.label}, which is sharded, so it would cover "
         "this rank's shard only. Read the modules' attributes, or wrap with use_orig_params=True."

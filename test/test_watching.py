@@ -4,6 +4,7 @@ import types
 
 import pytest
 import torch
+import torch.distributed as dist
 from common import WIDTH, Block, Net, batch, loss, pair, seeded, shard, whole_grads
 from replica import FLAT, ORIG, assert_refused, backward, for_each_setting, refused, same_script, train
 from torch import nn
@@ -84,6 +85,27 @@ def test_statistic_over_all_parameters(first_call):
 
     same_script(train_and_predict, make, modes=ORIG)
     for_each_setting(check, make, FLAT, ["shm"])
+
+
+@distributed
+def test_any_piece_serves_for_its_type():
+    def extra(self, x):
+        param = next(self.blocks[dist.get_rank()].parameters())  # a gather would put the ranks out of step
+        cast = x.double().to(param) + x.double().type_as(param) + x.type(param.type())
+        return cast.to(torch.result_type(x, param)) + param.new(WIDTH).zero_()
+
+    same_script(train_and_predict, lambda: Holding(extra), transports=["shm"])
+
+
+@distributed
+def test_method_that_updates_flat_parameters():
+    class Clamping(Net):
+        @torch.no_grad()
+        def clamp(self):
+            for param in self.parameters():
+                param.copy_(param.clamp(-0.2, 0.2))
+
+    same_script(lambda model: (train(model), model.clamp()), Clamping, modes=FLAT, transports=["shm"])
 
 
 @distributed
