@@ -213,6 +213,11 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An attribute that is read from the wrapped module is set there too, where forward looks."""
+        if name == FLAT_PARAM:
+            raise ShardedError(
+                "A flat parameter cannot be replaced, as torch.export and torch.func.functional_call would. "
+                "Load the sharded model's state_dict() into one that is not wrapped, and use that."
+            )
         modules = vars(self).get("_modules", {})
         wrapped = modules.get(WRAPPED)
         own = wrapped is None or name in vars(self) or name in modules or hasattr(type(self), name)

@@ -13,6 +13,7 @@ from torch import nn
 from . import _torch
 from .api import BackwardPrefetch
 from .comm import Transport
+from .errors import ShardedError
 from .flat_param import FlatParamHandle
 from .reductions import Reductions
 from .tape import Call, Tape
@@ -52,6 +53,11 @@ class Pass:
         for handle in handles:
             if handle not in self.opened and not handle.bound:
                 by_transport[handle.transport].append(handle)
+        if by_transport and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+            raise ShardedError(
+                f"torch.jit.trace and torch.export cannot record {unit}, which is sharded. Load its "
+                "state_dict() into a model that is not wrapped, and export that."
+            )
         action = f"began {self.action} of {unit}"
         for transport, members in by_transport.items():
             self.join(transport)

@@ -145,6 +145,15 @@ def test_torch_func_around_a_unit(transform):
     assert_refused(transform, RuntimeError, "torch.func.*inside the unit's forward")
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("record", [torch.jit.trace, torch.export.export])
+@distributed
+def test_tracing_and_exporting(record):
+    assert_refused(
+        lambda model: record(model, (batch(),)), ShardedError, "torch.export.*not wrapped", transports=["shm"]
+    )
+
+
 @distributed
 def test_backward_inside_summon():
     def forward_inside(model):
