@@ -21,6 +21,7 @@ from .comparison import compare_ranks
 from .flat_param import FlatParamHandle, handle_of, layout_for
 from .options import Options, resolve_ignored
 from .outcomes import share_outcome, together
+from .passes import Backward
 from .precision import Buffers
 from .runtime import RUNTIME
 from .selection import full_precision_classes, select_units
@@ -91,7 +92,8 @@ def _planned(
 
 def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit], UnitModule]) -> Unit:
     topologies = _build_topologies(plan.options, plan.devices)
-    alike = _start_alike(plan, groups)
+    alike, with_grads = _compare_start(plan, groups)
+    grads = {param: param.grad for param in with_grads}
     wrappers: dict[nn.Module, UnitModule] = {}
     with contextlib.ExitStack() as reservations:
         for transport, nbytes in _sizes(plan.surveys, plan.options, topologies).items():
@@ -106,25 +108,27 @@ def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit]
             unit = _build_unit(unit_survey, options, topology, plan.ignored, plan.beside)
             if unit_survey is not plan.surveys[-1]:
                 wrappers[unit.module] = make_wrapper(unit)
+    if grads:  # which a plain model would add to
+        backward = Backward()
+        for handle in dict.fromkeys(filter(None, map(handle_of, grads))):
+            backward.average(handle, [grads.pop(param, None) for param in handle.originals])
+        backward.finish()
     return unit
 
 
-def _start_alike(plan: _Plan, groups: list[Group]) -> bool:
-    """Whether all ranks have values, and the same ones. Then no unit has to wait for another rank."""
+def _compare_start(plan: _Plan, groups: list[Group]) -> tuple[bool, list[nn.Parameter]]:
+    """Whether all ranks have values, and the same ones, and the parameters that have a gradient on any."""
     root, ignored = given_groups(plan.options[-1]), plan.ignored[1]
     ready = not any(
         each.sync_module_states or given_groups(each) != root for each in plan.options
     ) and not any(materialize.has_meta(module, ignored) for unit in plan.surveys for module in unit.modules)
-    params = (
-        [claim.param for unit in plan.surveys for claim in unit.own]
-        if any(g.size > 1 for g in groups)
-        else []
-    )
-    value = checksum(params) if ready else None
+    params = [claim.param for unit in plan.surveys for claim in unit.own]
+    value = checksum(params if any(group.size > 1 for group in groups) else []) if ready else None
+    bits = sum(1 << index for index, param in enumerate(params) if param.grad is not None)
     for group in groups:
-        if len(group.channel.agree("compared its initial values", value=value).values) > 1:
-            value = None
-    return value is not None
+        said = group.channel.agree("compared its initial values", value=value, bits=bits)
+        value, bits = value if len(said.values) == 1 else None, said.bits
+    return value is not None, [param for index, param in enumerate(params) if bits >> index & 1]
 
 
 def _initialize(

@@ -130,6 +130,11 @@ class Backward(Pass):
         else:
             self._replay(tape, call.began)
 
+    def average(self, handle: FlatParamHandle, grads: list[torch.Tensor | None]) -> None:
+        """Reduce whole gradients that no call has delivered."""
+        self._reductions.add(handle, [g if g is None else g.to(handle.topology.device) for g in grads])
+        self._reduce(handle)
+
     def catch_up(self) -> None:
         """Before a recomputation, pass the calls that began after the node that asks for it.
 

@@ -49,6 +49,26 @@ def test_optimizer_from_before_wrapping():
     assert_same_params(model, plain)
 
 
+@pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
+@distributed
+def test_gradients_from_before_wrapping_are_averaged(strategy):
+    def make():
+        net = Net()
+        backward(net, 7)
+        net.blocks[1].zero_grad()
+        if dist.get_rank():
+            net.blocks[0].zero_grad()
+        return net
+
+    def script(model):
+        for step in range(2):
+            average(model)
+            sgd(model).step()
+            backward(model, step)
+
+    same_script(script, make, sharding_strategy=strategy)
+
+
 @distributed
 def test_optimizer_with_state_from_before_wrapping():
     shard(Net())  # so that the guard has already seen the optimizer below
