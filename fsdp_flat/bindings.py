@@ -187,9 +187,10 @@ class Bindings:
         # A placeholder shadows `_parameters`, where None keeps the name's place out of `parameters()`.
         self._shadows: list[tuple[dict[str, Any], str, int]] = []
         self._flat_param: list[tuple[dict[str, Any], str, nn.Parameter]] = []
-        self._guards: dict[tuple[int, int], tuple[dict[Any, Any], Callable[..., None]]] = {}
-        self._call_guards: list[tuple[dict[Any, Any], Callable[..., None]]] = []
-        self._lifted = self._call_guards  # the guards that `rest` puts back
+        # The modules' dicts of hooks in which we have a guard.
+        self._call_hooks: list[dict[int, Any]] = []
+        self._state_dict_hooks: list[dict[int, Any]] = []
+        self._all_lifted = False
         self._key = id(self)
         self._references: list[tuple[Any, Any, int]] = []
         self._subclassed = {
@@ -261,10 +262,13 @@ class Bindings:
             target.pop(name, None)
         for target, name, _ in self._flat_param:
             target[name] = None
-        self._lifted = self._call_guards if to_compute else list(self._guards.values())
         key = self._key
-        for hooks, _ in self._lifted:
+        for hooks in self._call_hooks:
             hooks.pop(key, None)
+        if not to_compute:
+            self._all_lifted = True
+            for hooks in self._state_dict_hooks:
+                hooks.pop(key, None)
         self.shown = tensors
 
     def shown_version(self) -> int:
@@ -282,8 +286,13 @@ class Bindings:
             target[name] = originals[index]
         for target, name, flat_param in self._flat_param:
             target[name] = flat_param
-        for hooks, guard in self._lifted:
+        guard = self._refuse_call
+        for hooks in self._call_hooks:
             hooks[key] = guard
+        if self._all_lifted:
+            self._all_lifted = False
+            for hooks in self._state_dict_hooks:
+                hooks[key] = self._refuse_state_dict
         self.shown = None
 
     def is_intact(self) -> bool:
@@ -356,19 +365,13 @@ class Bindings:
                 held[key] = tensors[index]
 
     def _guard(self, module: nn.Module, calls: bool) -> None:
-        guarded: list[tuple[dict[Any, Any], Callable[..., None]]] = [
-            (module._state_dict_pre_hooks, functools.partial(self._refuse_state_dict, "state_dict")),
-            (
-                module._load_state_dict_pre_hooks,
-                functools.partial(self._refuse_state_dict, "load_state_dict"),
-            ),
-            *([(module._forward_pre_hooks, self._refuse_call)] if calls else []),
-        ]
-        if calls and (id(module), 2) not in self._guards:
-            self._call_guards.append(guarded[2])
-        for kind, entry in enumerate(guarded):
-            self._guards[id(module), kind] = entry
-            entry[0][self._key] = entry[1]
+        if self._key not in module._state_dict_pre_hooks:
+            for hooks in module._state_dict_pre_hooks, module._load_state_dict_pre_hooks:
+                hooks[self._key] = self._refuse_state_dict
+                self._state_dict_hooks.append(hooks)
+        if calls and self._key not in module._forward_pre_hooks:
+            module._forward_pre_hooks[self._key] = self._refuse_call
+            self._call_hooks.append(module._forward_pre_hooks)
 
     def _refuse_call(self, module: nn.Module, args: Any) -> None:
         if not self.rescue():
@@ -377,11 +380,12 @@ class Bindings:
                 f"and the rest of the unit are sharded. Call the wrapper instead. {CURE}"
             )
 
-    def _refuse_state_dict(self, call: str, *_: Any) -> None:
+    def _refuse_state_dict(self, *_: Any) -> None:
         if self.shown is None:
             raise ShardedError(
-                f"{call}() was called on a module inside a unit, while `{self.names[0]}` and the rest of the "
-                "unit are sharded. Call it on the wrapper, or inside summon_full_params, on all ranks."
+                "state_dict() or load_state_dict() was called on a module inside a unit, while "
+                f"`{self.names[0]}` and the rest of the unit are sharded. Call it on the wrapper, or inside "
+                "summon_full_params, on all ranks."
             )
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

@@ -36,7 +36,7 @@ _NEED_WHOLE_TENSORS = re.compile(
 _FITS: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Fit]" = weakref.WeakKeyDictionary()
 _WRAPPERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 #: The names of the parameters that each module had when it was wrapped.
-_WRAPPED_WITH: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+_WRAPPED_WITH: "weakref.WeakKeyDictionary[nn.Module, tuple[str, ...]]" = weakref.WeakKeyDictionary()
 
 
 class Fit(NamedTuple):
@@ -56,7 +56,7 @@ def watch(wrapper: nn.Module) -> None:
     _WRAPPERS.add(wrapper)
     WATCH.enrol(units_in(wrapper))
     for module in wrapper.modules():
-        _WRAPPED_WITH.setdefault(module, set(module._parameters.keys()))  # TorchScript's is no dict
+        _WRAPPED_WITH.setdefault(module, tuple(module._parameters.keys()))  # TorchScript's is no dict
 
 
 @functools.cache
