@@ -63,6 +63,11 @@ def describes(operation: str) -> bool:
     return operation in _DESCRIPTIVE
 
 
+def asks_type(operation: str, args: Any, kwargs: Any) -> bool:
+    """Whether it is `type()` with nothing to cast to, which printing a `ParameterList` calls."""
+    return operation == "type" and len(args) == 1 and not kwargs
+
+
 def access(operation: str, weight: torch.Tensor, *value: Any) -> Any:
     """Get or set an attribute by its name, as torch's own descriptor would pass over `Weight.data`."""
     name = operation.strip(".=")
@@ -94,7 +99,7 @@ class Placeholder(nn.Parameter):
                     "use_orig_params=True."
                 )
             return trains if name == ".requires_grad" else args[0]
-        if describes(name):
+        if describes(name) or asks_type(name, args, kwargs):
             with _torch.without_torch_function():
                 return func(*args, **kwargs)
         if not any(isinstance(leaf, Placeholder) for leaf in tree_leaves((args, kwargs))):

@@ -131,7 +131,7 @@ def _gives_its_type(name: str, args: Any, kwargs: Any) -> bool:
     """As in `x.to(next(self.parameters()))`, which any piece serves."""
     if name in ("to", "type_as"):
         return not isinstance(args[0], _Watched)
-    return name == "result_type" or (name == "type" and len(args) == 1 and not kwargs)
+    return name == "result_type" or bindings.asks_type(name, args, kwargs)
 
 
 @functools.cache

@@ -192,6 +192,14 @@ def test_wrapping_twice(part):
 
 
 @distributed
+def test_printing_containers_of_placeholders():
+    net = Net()
+    net.listed, net.named = nn.ParameterList([torch.ones(2, 3)]), nn.ParameterDict({"gain": torch.ones(4)})
+    text = str(shard(net))
+    assert "size 2x3" in text and "FloatTensor of size 4" in text
+
+
+@distributed
 def test_wrapping_in_ddp():
     for part in lambda m: m, lambda m: m.module, nn.Sequential:
         assert_refused(
