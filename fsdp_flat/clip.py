@@ -70,6 +70,8 @@ def _collect(params: Iterable[torch.Tensor], norm_type: float) -> list["_Gradien
         if groups not in by_groups:
             by_groups[groups] = _Gradients(groups, device, norm_type)
         by_groups[groups].add(handle, members)
+        if handle and handle.topology.replicas:  # the norm needs none of them, but all must clip alike
+            handle.topology.replicas.channel.note_once("took the norm of the gradients (clip_grad_norm_)")
     return list(by_groups.values())
 
 

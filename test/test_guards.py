@@ -321,6 +321,17 @@ def test_torch_clip_takes_the_norm_over_all_ranks(order):
 
 
 @distributed
+def test_clip_on_one_replica():
+    for clip in lambda m: m.clip_grad_norm_(0.01), lambda m: clip_grad_norm_(m.parameters(), 0.01):
+        model = shard(Net(), sharding_strategy=ShardingStrategy.NO_SHARD)
+        backward(model, 0)
+        if dist.get_rank() == 0:
+            clip(model)
+        with refused(model, OutOfStepError, "rank 0 took the norm"):
+            backward(model, 1)
+
+
+@distributed
 def test_torch_clip_finds_an_overflow_in_another_ranks_shard():
     _, model = pair()
     backward(model, 0)
