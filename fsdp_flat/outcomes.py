@@ -2,7 +2,7 @@
 
 import builtins
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
@@ -11,7 +11,7 @@ from .errors import RankError
 
 
 @contextlib.contextmanager
-def together(groups: Iterable[Group], action: str) -> Iterator[None]:
+def together(groups: list[Group], action: str) -> Iterator[None]:
     """If the body raises on any rank, raise on all. It is a barrier, too."""
     try:
         yield
@@ -23,11 +23,15 @@ def together(groups: Iterable[Group], action: str) -> Iterator[None]:
     share_outcome(groups, action, None)
 
 
-def share_outcome(groups: Iterable[Group], action: str, error: Exception | None) -> None:
+def share_outcome(groups: list[Group], action: str, error: Exception | None) -> None:
     """Raise the first failed rank's error on the ranks that have none. All ranks must call it."""
-    problem = None if error is None else (dist.get_rank(), type(error).__name__, str(error))
+    problem = None if error is None or not groups else (dist.get_rank(), type(error).__name__, str(error))
     for group in groups:
         problem = min(filter(None, group.channel.agree(action, value=problem).values), default=None)
     if error is None and problem is not None:
         rank, kind, message = problem
-        raise getattr(builtins, kind, RuntimeError)(f"On rank {rank}: {message}")
+        try:
+            relayed = getattr(builtins, kind)(f"On rank {rank}: {message}")
+        except (AttributeError, TypeError):  # not built in, or it takes more, as UnicodeDecodeError does
+            relayed = RuntimeError(f"On rank {rank}: {message}")
+        raise relayed

@@ -102,20 +102,28 @@ def test_what_one_rank_refuses_raises_on_all():
     assert_same_grads(model, plain)
 
 
+@pytest.mark.parametrize(
+    ("relayed", "error"),
+    [
+        (FileNotFoundError, FileNotFoundError("no weights")),
+        (RuntimeError, UnicodeDecodeError("", b"", 0, 0, "")),
+    ],
+)
 @distributed
-def test_an_initialisation_that_fails_on_one_rank_raises_on_all():
+def test_an_initialisation_that_fails_on_one_rank_raises_on_all(relayed, error):
     def init(module):
         to_empty(module)
         if dist.get_rank() == 1:
-            raise FileNotFoundError("no weights.pt")
+            raise error
 
-    with pytest.raises(FileNotFoundError, match="On rank 1: no weights" if dist.get_rank() == 0 else "^no w"):
+    with pytest.raises(type(error) if dist.get_rank() else relayed) as caught:
         shard(on_meta(Net), param_init_fn=init)
+    assert str(caught.value) == (str(error) if dist.get_rank() else f"On rank 1: {error}")
 
 
 def test_without_a_process_group():
     [error] = run(lambda: refusal(Net()), 1, backend=None)
-    assert "init_process_group" in error
+    assert "There is no default process_group" in error
 
 
 @distributed(world_size=1)
