@@ -43,7 +43,7 @@ def materialize(
     before = {
         Slot(module, name): tensor
         for module in modules
-        for name, tensor in (module._parameters | module._buffers).items()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
         if tensor is not None and tensor not in ignored and (tensor.is_meta or name in module._parameters)
     }
     # `to_empty` would untie a tensor, or wipe one that is sharded already, so it only sees stand-ins.

@@ -355,3 +355,19 @@ def test_inside_a_summon_for_the_first_rank_the_others_do_not_wait_for_it():
                 with pytest.raises(RuntimeError, match="only the first rank"):
                     call()
     assert_close(model.state_dict(), weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@distributed
+def test_a_model_with_torchscript_modules_starts_on_meta_and_loads():
+    def make():
+        net = Net()
+        net.blocks[0].up = nn.Sequential(net.blocks[0].up, torch.jit.script(nn.Tanh()))
+        net.head = torch.jit.script(nn.Sequential(net.head))
+        return net
+
+    plain, net = seeded(make), other(make)
+    net.blocks[0].norm.to("meta")
+    model = shard(net, ignored_modules=[net.head])
+    model.load_state_dict(plain.state_dict())
+    assert_close(model(batch()), plain(batch()))

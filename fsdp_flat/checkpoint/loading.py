@@ -113,12 +113,13 @@ class _Walk:
         else:
             self._remember(module)
             module._load_from_state_dict(*arguments)
-            parts: dict[str, dict[str, Any]] = {name: {} for name in module._modules}
+            children = dict(module._modules.items())  # TorchScript's is no dict
+            parts: dict[str, dict[str, Any]] = {name: {} for name in children}
             for key, value in state.items() if parts else ():
                 name, dot, _ = key[len(prefix) :].partition(".")
                 if dot and name in parts and key.startswith(prefix):
                     parts[name][key] = value
-            for name, child in module._modules.items():
+            for name, child in children.items():
                 if child is not None:
                     self.load(child, parts[name], f"{prefix}{name}.")
         for hook in module._load_state_dict_post_hooks.values():
