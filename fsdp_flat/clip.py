@@ -3,7 +3,8 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
@@ -104,14 +105,7 @@ class _Gradients:
         if any(param.dtype.to_real() == torch.float64 for param in (params[:1] if handle else params)):
             self._dtype = torch.float64
         self._count += len(params)
-        grads = [param.grad for param in params]
-        if handle is not None and handle.use_orig_params and self._order > 0:
-            flat = handle.gradient.in_one_piece(grads)
-            grads = grads if flat is None else [flat]
-        elif handle is not None and not handle.use_orig_params and self._order <= 0:
-            # The zeros of the padding would count.
-            grads = [None] * len(handle.originals) if grads[0] is None else [*handle.cut.own.views(grads[0])]
-        self.grads += grads
+        self.grads += _grads_of(handle, params, padded=self._order > 0)
 
     def by_kind(self) -> dict[tuple[torch.dtype, torch.device], list[torch.Tensor]]:
         found = collections.defaultdict(list)
@@ -140,12 +134,28 @@ class _Gradients:
         return torch.linalg.vector_norm(torch.cat([blank.view(1), *found]), order).view(1)
 
 
+def _grads_of(
+    handle: FlatParamHandle | None, params: list[torch.Tensor], padded: bool
+) -> Sequence[torch.Tensor | None]:
+    """In as few tensors as can be. Unless zeros of padding may come along, one for each original."""
+    if handle is not None and handle.use_orig_params and padded:
+        everyone = len(params) == len(handle.params) and all(map(operator.is_, params, handle.params))
+        if everyone and (flat := handle.gradient.in_one_piece()) is not None:
+            return [flat]
+    elif handle is not None and not handle.use_orig_params and not padded:
+        flat = params[0].grad
+        return [None] * len(handle.originals) if flat is None else handle.cut.own.views(flat)
+    return [param.grad for param in params]
+
+
 def _each_norm(grads: list[torch.Tensor], order: float) -> torch.Tensor:
     """The norms of gradients of one dtype and device, in any order."""
     dtype, found = torch.promote_types(grads[0].dtype, torch.float32), []
     if order == 2 and grads[0].is_cpu and grads[0].dtype == torch.float32:
         # BLAS is twice as fast as torch's own norm on the CPU, and loses fewer digits.
-        if large := [grad.ravel() for grad in grads if grad.numel() > _BLAS_NUMEL]:
+        if large := [
+            grad if grad.ndim == 1 else grad.ravel() for grad in grads if grad.numel() > _BLAS_NUMEL
+        ]:
             found.append(torch.stack([grad.dot(grad) for grad in large]).sqrt())
         grads = [grad for grad in grads if grad.numel() <= _BLAS_NUMEL]
     if grads:

@@ -218,15 +218,19 @@ class Gradient:
         if not (self._offloaded or self._began or reduced.outside_users()):
             self.free()
 
-    def in_one_piece(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
-        """The shard with zeros as padding, if `grads`, one for each param, still lie where they were put."""
-        if self._reduced is None or [g if g is None else g.data_ptr() for g in grads] != [
-            view.data_ptr() for view in self._views()
-        ]:
+    def in_one_piece(self) -> torch.Tensor | None:
+        """The shard with zeros as padding, if each piece's `.grad` still lies where it was put."""
+        own, size = self._cut.own, self._dtype.itemsize
+        if self._reduced is None or not own.filled:
             return None
-        if gaps := [self._reduced.flat(self._dtype, end - begin, begin) for begin, end in self._cut.own.gaps]:
+        start = self._reduced.memory.data_ptr()
+        for piece in own.filled:
+            grad = self._params[piece.param].grad
+            if grad is None or grad.data_ptr() != start + piece.offset * size:
+                return None
+        if gaps := [self._reduced.flat(self._dtype, end - begin, begin) for begin, end in own.gaps]:
             torch._foreach_zero_(gaps)  # a hook, or scaling by NaN, may have written there
-        return self._reduced.flat(self._dtype, self._cut.own.numel)
+        return self._reduced.flat(self._dtype, own.numel)
 
     def is_unreduced(self, param: torch.Tensor) -> bool:
         return self.unreduced is not None and any(
