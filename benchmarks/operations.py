@@ -1,8 +1,8 @@
 """Time everything around the training step against FSDP1 and FSDP2, each through its own interface.
 
 A contender that cannot do an operation on CPU ranks is shown as "-", with its error below the table.
-Construction is timed in new processes, as a program meets it: beside other models it would depend on
-whose freed memory the heap happens to hold.
+Construction is timed in new processes, as a program meets it, with all that a process sets up once. Beside
+other models it would depend on whose freed memory the heap happens to hold.
 """
 
 import contextlib
@@ -201,7 +201,6 @@ OPERATIONS = [
 def construct(model: str, contender: str) -> float:
     """What every rank runs. Returns the milliseconds to wrap a model and to build its optimizer."""
     warnings.filterwarnings("ignore", module="torch.distributed")
-    CONTENDERS[contender].build(MODELS["convnet"])  # for whatever a process does only once
     torch.manual_seed(0)
     module = MODELS[model].build()
     gc.collect()
