@@ -14,8 +14,8 @@ from . import api
 from .api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from .comm import TRANSPORTS
 
-_HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
-_RESHARDING = (ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD)
+HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
+RESHARDING = (ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD)
 _FLAGS = ("sync_module_states", "forward_prefetch", "limit_all_gathers", "use_orig_params")
 
 
@@ -64,11 +64,11 @@ class Options:
 
     @property
     def hybrid(self) -> bool:
-        return self.sharding_strategy in _HYBRID
+        return self.sharding_strategy in HYBRID
 
     @property
     def reshards_after_forward(self) -> bool:
-        return self.sharding_strategy in _RESHARDING
+        return self.sharding_strategy in RESHARDING
 
     def shared(self) -> dict[str, object]:
         """The options that all ranks must give alike."""

@@ -41,8 +41,8 @@ def given_groups(options: Options) -> list[dist.ProcessGroup]:
 
 
 def _named_groups(process_group: Any, mesh: Any) -> list[Any]:
-    if isinstance(mesh, DeviceMesh):
-        return mesh.get_all_groups()[::-1]
+    if mesh is not None:
+        return mesh.get_all_groups()[::-1] if isinstance(mesh, DeviceMesh) else []
     if isinstance(process_group, tuple):
         return list(process_group)
     return [dist.group.WORLD if process_group is None else process_group]
@@ -51,16 +51,13 @@ def _named_groups(process_group: Any, mesh: Any) -> list[Any]:
 def waiting_groups(module: Any, arguments: dict[str, Any]) -> list[Group]:
     """Where the other ranks wait for one whose module or arguments were refused, as far as those tell."""
     named = _named_groups(arguments["process_group"], arguments["device_mesh"])
-    if not isinstance(arguments["device_mesh"], DeviceMesh | None) or not all(
-        isinstance(each, dist.ProcessGroup) for each in named
-    ):
+    if not all(isinstance(each, dist.ProcessGroup) for each in named):
         return []
     # NCCL needs this rank's own device, to connect a group that is new to us.
     devices = [param.device for param in module.parameters()] if isinstance(module, nn.Module) else []
     with contextlib.suppress(ValueError):
         devices.insert(0, resolve_device(arguments["device_id"]) or torch.device("cpu"))
-    default = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    device = next((each for each in devices if each.type not in ("cpu", "meta")), default)
+    device = next((each for each in devices if each.type not in ("cpu", "meta")), None)
     return [group_for(each, device) for each in named]
 
 

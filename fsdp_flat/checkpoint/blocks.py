@@ -11,7 +11,7 @@ from ..errors import ShardedError
 from ..flat_param import FlatParamHandle
 from ..tensor_parallel import Block, blocks_of, split_groups
 from . import _torch
-from .piece_tensor import _GROUPS, PieceTensor, join
+from .piece_tensor import GROUPS, PieceTensor, join
 
 
 class BlockPiece(PieceTensor):
@@ -25,21 +25,21 @@ class BlockPiece(PieceTensor):
     def of(
         cls, piece: PieceTensor, shape: Sequence[int], corner: Sequence[int], groups: Sequence[Group] = ()
     ) -> "BlockPiece":
-        self: Any = cls(piece.local, shape, piece.start, _GROUPS.get(piece._group or 0))
+        self: Any = cls(piece.local, shape, piece.start, GROUPS.get(piece._group or 0))
         self.sizes, self.corner, self._groups = tuple(piece.shape), tuple(corner), tuple(map(id, groups))
-        _GROUPS.update({id(group): group for group in groups})
+        GROUPS.update({id(group): group for group in groups})
         return self
 
     def in_block(self) -> PieceTensor:
-        return PieceTensor(self.local, self.sizes, self.start, _GROUPS.get(self._group or 0))
+        return PieceTensor(self.local, self.sizes, self.start, GROUPS.get(self._group or 0))
 
     def full_tensor(self) -> torch.Tensor:
         slices = tuple(slice(at, at + size) for at, size in zip(self.corner, self.sizes, strict=True))
-        return join(self.in_block().full_tensor(), self.shape, slices, [_GROUPS[n] for n in self._groups])
+        return join(self.in_block().full_tensor(), self.shape, slices, [GROUPS[n] for n in self._groups])
 
     def _like(self, local: torch.Tensor) -> "BlockPiece":
         return self.of(
-            self.in_block()._like(local), self.shape, self.corner, [_GROUPS[n] for n in self._groups]
+            self.in_block()._like(local), self.shape, self.corner, [GROUPS[n] for n in self._groups]
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _LOCAL = {aten.detach, aten.alias, aten.clone, aten._to_copy, aten.copy_, aten.zero_, aten.fill_}
 _LOCAL |= {aten.empty_like, aten.zeros_like, aten.ones_like, aten.equal, aten.is_pinned, aten._pin_memory}
 # A tensor names its group by a number, because DCP deep-copies a tensor's attributes.
-_GROUPS: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
+GROUPS: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
 
 
 class Box(NamedTuple):
@@ -79,7 +79,7 @@ class PieceTensor(torch.Tensor):
         self = _torch.shell(cls, shape, dtype=local.dtype, device=local.device)
         self.local, self.start, self._group = local, start, group and id(group)
         if group is not None:
-            _GROUPS[id(group)] = group
+            GROUPS[id(group)] = group
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -95,7 +95,7 @@ class PieceTensor(torch.Tensor):
 
     def full_tensor(self) -> torch.Tensor:
         """The whole tensor. All ranks that share it must call this."""
-        group = _GROUPS.get(self._group or 0)
+        group = GROUPS.get(self._group or 0)
         if group is None:
             raise ShardedError(
                 "A piece that was read from a file has no ranks to gather from. Load it first."
@@ -108,7 +108,7 @@ class PieceTensor(torch.Tensor):
         return self._like(self.local.detach())
 
     def _like(self, local: torch.Tensor) -> "PieceTensor":
-        return PieceTensor(local, self.shape, self.start, _GROUPS.get(self._group or 0))
+        return PieceTensor(local, self.shape, self.start, GROUPS.get(self._group or 0))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

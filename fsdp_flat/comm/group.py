@@ -127,9 +127,10 @@ class Group:
 _GROUPS: dict[dist.ProcessGroup | None, Group] = {}
 
 
-def group_for(process_group: dist.ProcessGroup | None, device: torch.device) -> Group:
+def group_for(process_group: dist.ProcessGroup | None, device: torch.device | None = None) -> Group:
     """The one `Group` of a process group. All of its ranks must make the first call together."""
     if process_group not in _GROUPS:
+        device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         for old in [each for each in _GROUPS if each is not None and not _torch.group_exists(each)]:
             _GROUPS.pop(old).channel.close("The process group of this model has been destroyed.")
         _GROUPS[process_group] = Group(process_group, device)
@@ -138,7 +139,4 @@ def group_for(process_group: dist.ProcessGroup | None, device: torch.device) -> 
 
 def any_rank(process_group: dist.ProcessGroup | None, action: str, flag: bool) -> bool:
     """Whether `flag` is true on any rank of the group (None: the default). All ranks must call it."""
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    return bool(
-        group_for(process_group or dist.group.WORLD, device).channel.agree(action, bits=int(flag)).bits
-    )
+    return bool(group_for(process_group or dist.group.WORLD).channel.agree(action, bits=int(flag)).bits)

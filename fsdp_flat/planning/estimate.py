@@ -13,7 +13,7 @@ from ..comm import choose_transport
 from ..comm.p2p import P2PTransport
 from ..comm.shm import ONE_SLOT_BYTES
 from ..comm.transport import BATCH_BYTES
-from ..options import _HYBRID, _RESHARDING
+from ..options import HYBRID, RESHARDING
 from ..pool import Buffer, Pool
 from .units import Flat, Node, Settings
 
@@ -29,7 +29,7 @@ class Cluster:
     def shard_ranks(self, strategy: ShardingStrategy) -> int:
         if strategy is ShardingStrategy.NO_SHARD:
             return 1
-        return self.ranks_per_host if strategy in _HYBRID else self.world_size
+        return self.ranks_per_host if strategy in HYBRID else self.world_size
 
     def transport_for(self, ranks: int) -> str:
         """What the wrapper would choose for a shard group of this size."""
@@ -199,7 +199,7 @@ class _DryRun:
         return [self._handles[flat] for flat in unit.flats]
 
     def _reshards(self, settings: Settings) -> bool:
-        return (settings.strategy or self._strategy) in _RESHARDING
+        return (settings.strategy or self._strategy) in RESHARDING
 
     def _enter(self, unit: Node) -> None:
         for handle in self._of(unit):
