@@ -12,6 +12,7 @@ from torch import nn
 from .comm import Group
 from .flat_param import FlatParamHandle, handle_of
 from .runtime import RUNTIME
+from .summon import check_sharded
 from .tensor_parallel import split_groups
 from .unit import modules_in
 
@@ -20,11 +21,7 @@ _BLAS_NUMEL = 2**12
 
 def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> None:
     """Refuse to act on a gradient that is not this rank's part of the average."""
-    if handle.summoned:
-        raise RuntimeError(
-            f"{call} cannot run inside summon_full_params, or between unshard() and reshard(). Call it "
-            "before or after."
-        )
+    check_sharded(handle, call)
     if handle.gradient.unreduced is not None and handle.gradient.is_unreduced(param):
         raise RuntimeError(
             f"{call} found gradients of {handle.label} that no_sync has held back, so they are not averaged "

@@ -333,11 +333,8 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         """Clip by the norm of all ranks' gradients, and return that norm. All ranks must call it."""
         self._require_root("clip_grad_norm_", RuntimeError)
         summon.check_at_rest(self._unit.family, "clip_grad_norm_")
-        if any(handle.summoned for handle in self._unit.family):
-            raise ValueError(
-                "clip_grad_norm_ cannot run inside summon_full_params, or between unshard() and reshard(). "
-                "Call it before or after."
-            )
+        for handle in self._unit.family:
+            summon.check_sharded(handle, "clip_grad_norm_", ValueError)
         return clip.clip_grad_norm(clip.parameters_of(self), float(max_norm), float(norm_type))
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:

@@ -47,6 +47,23 @@ def check_at_rest(handles: Sequence[FlatParamHandle], call: str) -> None:
             raise AssertionError(f"{call} cannot run during the forward or backward of {handle.label}.")
 
 
+def check_sharded(handle: FlatParamHandle, call: str, error: type[Exception] = RuntimeError) -> None:
+    if handle.summoned:
+        raise error(
+            f"{call} cannot run inside summon_full_params, or between unshard() and reshard(). Call it "
+            "before or after."
+        )
+
+
+def resting_handles(units: list[Unit], call: str) -> list[FlatParamHandle]:
+    """The handles that are not summoned. Their units' buffers get their own precision back."""
+    handles = [handle for handle in handles_of(units) if not handle.summoned]
+    check_at_rest(handles, call)
+    for unit in units:
+        unit.buffers.restore()
+    return handles
+
+
 @contextlib.contextmanager
 def summon(
     units: list[Unit],
@@ -71,10 +88,7 @@ def summon(
             "summon_full_params(with_grads=True) is inside a summon without gradients. Pass with_grads=True "
             "to the outer one too."
         )
-    handles = [handle for handle in handles_of(units) if not handle.summoned]
-    check_at_rest(handles, call)
-    for unit in units:
-        unit.buffers.restore()
+    handles = resting_handles(units, call)
     with contextlib.ExitStack() as stack:
         for handle in handles:
             shown = not rank0_only or handle.topology.group.rank == 0

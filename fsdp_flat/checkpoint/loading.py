@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_map_only
 from .._torch import no_torch_function
 from ..flat_param import FlatParamHandle
 from ..outcomes import together
-from ..summon import whole_tensors
+from ..summon import resting_handles, whole_tensors
 from ..survey import flat_key
 from ..unit import WRAPPED, UnitModule, units_in
 from . import _torch
 from .blocks import in_block, joined, whole_shape
-from .model import check_partners, resting_handles, showing
+from .model import check_partners, showing
 from .ranks import groups_of
 from .values import as_value, check_range, take_piece, take_range
 

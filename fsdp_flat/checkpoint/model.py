@@ -13,25 +13,16 @@ import torch
 
 from ..comm import Transport
 from ..flat_param import FlatParamHandle
-from ..summon import WHOLE_ELSEWHERE, check_at_rest
+from ..summon import WHOLE_ELSEWHERE, resting_handles
 from ..survey import flat_key
 from ..tensor_parallel import blocks_of
-from ..unit import Unit, handles_of
+from ..unit import Unit
 from .values import Form, Kind, as_flat_value, as_shard, copy_to, export, share_scalars
 
 #: The units whose state dict is being taken, and in which form.
 SAVING: dict[Unit, Form] = {}
 # The id of the last dict that got a handle's whole tensors, and their storages.
 _GIVEN: "weakref.WeakKeyDictionary[FlatParamHandle, tuple[int, list[Any]]]" = weakref.WeakKeyDictionary()
-
-
-def resting_handles(units: list[Unit], call: str) -> list[FlatParamHandle]:
-    """The handles that are not summoned. Their units' buffers get their own precision back."""
-    handles = [handle for handle in handles_of(units) if not handle.summoned]
-    check_at_rest(handles, call)
-    for unit in units:
-        unit.buffers.restore()
-    return handles
 
 
 def check_partners(handles: list[FlatParamHandle], call: str) -> None:

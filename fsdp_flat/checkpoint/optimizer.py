@@ -14,7 +14,7 @@ from torch import nn
 
 from ..comm import Group
 from ..flat_param import FlatParamHandle
-from ..summon import check_at_rest
+from ..summon import check_at_rest, check_sharded
 from .names import Names
 from .piece_tensor import PieceTensor
 from .ranks import pack
@@ -41,10 +41,8 @@ def param_groups(model: nn.Module, optim_input: Any, optimizer: Any) -> list[lis
 
 def check_resting(handles: Sequence[FlatParamHandle], call: str) -> None:
     check_at_rest(handles, call)
-    if any(handle.summoned for handle in handles):
-        raise RuntimeError(
-            f"{call} cannot run inside summon_full_params, or between unshard() and reshard()."
-        )
+    for handle in handles:
+        check_sharded(handle, call)
 
 
 def states_by_param(groups: list[list[torch.Tensor]], raw: State) -> dict[torch.Tensor, State]:

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from ..checkpoint import ranks
-from ..checkpoint.model import resting_handles, showing
+from ..checkpoint.model import showing
 from ..flat_param import FlatParamHandle
 from ..outcomes import together
-from ..summon import whole_tensors
+from ..summon import resting_handles, whole_tensors
 from ..tensor_parallel import blocks_of
 from ..unit import WRAPPED, units_in
 
