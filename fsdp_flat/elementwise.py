@@ -140,7 +140,8 @@ class _Trial(pickle.Pickler):
 
     def _stand_in(self, value: Any, whole: bool) -> Any:
         if not isinstance(value, torch.Tensor):
-            return value
+            # A step could change a model, as by `zero_grad`, in ways that the sandbox does not see.
+            return None if isinstance(value, nn.Module) else value
         like = self._params.get(id(value), self._by_shape.get(value.shape))
         if like is None:
             if value.numel() > _ROWS**4:

@@ -189,10 +189,20 @@ def test_one_that_cannot_be_tried_gets_a_warning_and_no_harm():
 
         return Custom(model.parameters(), direction)
 
-    for build in with_a_generator, with_a_closure:
+    class Zeroing(Custom):
+        def step(self):
+            super().step()
+            self.model.zero_grad()
+
+    def with_the_model(model):
+        optimizer = Zeroing(model.parameters(), lambda _, param: param.grad)
+        optimizer.model = model
+        return optimizer
+
+    for build in with_a_generator, with_a_closure, with_the_model:
         plain, model = pair(use_orig_params=True)
         train(plain, optimizer=build(plain))
-        with pytest.warns(UserWarning, match="Custom could not be tried.*accepts_shards"):
+        with pytest.warns(UserWarning, match="could not be tried.*accepts_shards"):
             train(model, optimizer=build(model))
         assert_same_params(model, plain)
 
