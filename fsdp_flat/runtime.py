@@ -248,7 +248,11 @@ class Runtime:
             backward = self._backward = Backward()
 
             def finish() -> None:
-                params = backward.finish()
+                try:
+                    params = backward.finish()
+                except BaseException:  # its traceback keeps this callback alive, past any `zero_grad`
+                    self._abandon_backward(backward)
+                    raise
                 self._backward = None
                 for param in params:
                     for hook in (param._post_accumulate_grad_hooks or {}).values():
