@@ -25,7 +25,8 @@ class Reductions:
 
     def hold_back(self, handle: FlatParamHandle) -> None:
         self._touched.add(handle)
-        handle.transport.channel.note(f"held back the gradients of {handle.label} under no_sync")
+        for transport in filter(None, (handle.transport, handle.gradient.replicas)):
+            transport.channel.note(f"held back the gradients of {handle.label} under no_sync")
         handle.gradient.keep()
 
     def is_overdue(self, handle: FlatParamHandle) -> bool:

@@ -194,7 +194,7 @@ def test_one_rank_takes_a_detour(name):
 @distributed(world_size=3)
 def test_detours_under_other_strategies(strategy):
     plain, model = pair(Routed, sharding_strategy=strategy, transport="p2p")
-    for name in "order", "skip", "frozen", "exception_in_backward":
+    for name in "order", "skip", "no_sync", "frozen", "exception_in_backward":
         assert_out_of_step(plain, model, *DETOURS[name])
 
 
