@@ -18,6 +18,7 @@ from .checksum import checksum
 from .comm import Group, Transport, group_for
 from .comm.segments import rounded
 from .comparison import compare_ranks
+from .first_calls import collector_paused
 from .flat_param import FlatParamHandle, handle_of, layout_for
 from .options import Options, resolve_ignored
 from .outcomes import share_outcome, together
@@ -53,7 +54,7 @@ def build(
 ) -> Unit:
     """Wrap the modules that `policy` selects, and return the root's unit. All ranks must call it."""
     RUNTIME.settle()
-    with contextlib.ExitStack() as stack:
+    with collector_paused(), contextlib.ExitStack() as stack:
         try:
             plan = stack.enter_context(_planned(module, arguments, policy, resolve_ignored(*to_ignore)))
         except Exception as error:

@@ -6,6 +6,7 @@ copy that a module keeps for later.
 
 import collections
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -107,6 +108,18 @@ class FirstCalls:
 
 
 FIRST_CALLS = FirstCalls()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Around work that makes lasting objects for each unit, which Python would walk again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

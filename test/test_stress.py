@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from common import TRANSPORTS, WIDTH, Block, batch, loss, shard
+from common import TRANSPORTS, WIDTH, Block, Net, batch, loss, shard
 from replica import ORIG, backward, no_sync, same_script, train
 from torch import nn
 
@@ -124,3 +124,14 @@ def test_random_sleeps_change_nothing():
         return train(model, work, 8)
 
     same_script(script, modes=ORIG, forward_prefetch=True)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+@distributed
+def test_wrapping_and_a_first_backward_leave_the_garbage_collector_as_it_was(enabled):
+    gc.enable() if enabled else gc.disable()
+    with pytest.raises(TypeError):
+        shard(Net(), mixed_precision="bf16")
+    assert gc.isenabled() == enabled
+    loss(shard(Net())).backward()
+    assert gc.isenabled() == enabled
