@@ -22,6 +22,7 @@ from fsdp_flat import (
     OutOfStepError,
     ShardingStrategy,
     StateDictType,
+    first_calls,
     streams,
 )
 from fsdp_flat import FullyShardedDataParallel as FSDP
@@ -92,6 +93,7 @@ class SlowStreams(streams.Streams):
         self.caches_memory = self._real.caches_memory
         self.record, self.block = self._real.record, self._real.block
         streams.BY_DEVICE[device] = self
+        first_calls._CALLS = 0  # their checks make the host wait, which hides races
 
     @contextlib.contextmanager
     def on(self, lane):
@@ -179,11 +181,11 @@ def test_a_forward_has_the_memory_of_gradients_that_were_set_to_none():
         model = FSDP(torch.nn.Linear(1024, 1024), device_id=device, transport="collective")
         inputs, held = torch.ones(1024, device=device), []
         model.module.register_forward_pre_hook(lambda *_: held.append(torch.cuda.memory_allocated()))
-        for set_to_none in False, False, True, True:
+        for set_to_none in False, False, False, True, True:  # accumulating adds a buffer to the pool
             model.zero_grad(set_to_none)
             model(inputs).sum().backward()
-        assert held[1] - held[2] >= 4 * 1024 * 1024
-        assert held[2] == held[3]
+        assert held[2] - held[3] >= 4 * 1024 * 1024
+        assert held[3] == held[4]
 
     on_ranks(body, "cuda", "nccl", 1)
 

@@ -44,6 +44,8 @@ def test_generating_saving_and_loading(kind, tmp_path):
 
 @on_gpu_and_cpu
 def test_trainer_in_fp16_matches_ddp_after_resuming(kind, tmp_path):
+    pytest.importorskip("transformers", minversion="5.27")  # what setup.py asks for
+
     def train(trainer_class, folder, resume=None):
         def body(device):
             arguments = transformers.TrainingArguments(
