@@ -168,7 +168,7 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tup
             f"stepped an optimizer with lr={rate:g}" if isinstance(rate, float) else "stepped an optimizer"
         )
         for channel in fit.channels:
-            channel.note_once(action)
+            channel.note_on(id(next(filter(handle_of, params))), action)
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     if not callable(closure):
         _check_gradients(params)

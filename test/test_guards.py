@@ -12,6 +12,7 @@ from replica import (
     FLAT,
     ORIG,
     assert_refused,
+    assert_same_script,
     average,
     backward,
     for_each_setting,
@@ -273,6 +274,26 @@ def test_ranks_may_have_unequally_many_optimizers():
                 optimizer.step()
 
     same_script(script, modes=ORIG, transports=["shm"])
+
+
+@pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
+@distributed
+def test_all_ranks_may_step_twice_but_not_one_alone(strategy):
+    def script(model):
+        for step in range(2):
+            backward(model, step)
+            average(model)
+            sgd(model).step(), sgd(model).step()
+
+    def check(plain, model):
+        assert_same_script(script, plain, model)
+        backward(model, 0)
+        for _ in range(2 - dist.get_rank()):
+            sgd(model).step()
+        with refused(model, OutOfStepError, r"rank 0 stepped an optimizer .* \(2 times\), while rank 1"):
+            backward(model, 1)
+
+    for_each_setting(check, sharding_strategy=strategy)
 
 
 @distributed

@@ -85,6 +85,7 @@ class Channel:
         for inbox in self._inboxes:
             self.watch(inbox.link, select.POLLIN, functools.partial(self._read, inbox))
         self._journal: list[str] = []
+        self._repeats: dict[Hashable, int] = {}
         self._open: collections.deque[Round] = collections.deque()
         self._lost: str | None = None
         self._notice: tuple[str, bool] | None = None
@@ -104,6 +105,12 @@ class Channel:
         if action not in self._journal:
             self.note(action)
 
+    def note_on(self, subject: Hashable, action: str) -> None:
+        """For an action that ranks may do to unequally many subjects, but to each equally often."""
+        if self._stages:
+            times = self._repeats[subject] = self._repeats.get(subject, 0) + 1
+            self.note_once(action if times == 1 else f"{action} ({times} times)")
+
     def post(self, action: str, *, bits: int = 0, value: Hashable = None) -> Round:
         """Start a round. `value` may differ between ranks, and is made of built-in types."""
         if self._lost:
@@ -111,6 +118,7 @@ class Channel:
         posted = Round((*self._journal, action), value, bits, 1 << self._rank)
         if self._stages:
             self._journal.clear()
+            self._repeats.clear()
             self._open.append(posted)
             self._send(self._stages[0][0], (self.epoch, posted.journals, posted.values, bits))
         else:
