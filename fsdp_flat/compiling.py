@@ -18,7 +18,7 @@ _CALL_THE_MODULE = {
     "fully_sharded_data_parallel": {"forward"},
     "methods": {"call", "as_unit_call"},
 }
-_USER_CODE = ("testing", "integrations", "__main__")
+_TRACED = ("testing", "integrations", "__main__", "guards.compiled")
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def install() -> None:
     """Mark every function of the package's core."""
     for name, module in list(sys.modules.items()):
         package, _, path = name.partition(".")
-        if package == __package__ and not path.startswith(_USER_CODE):
+        if package == __package__ and not path.startswith(_TRACED):
             for function in _functions(module, name):
                 # A frame that calls it ends its graph there, instead of tracing into it.
                 vars(function)["_torchdynamo_disable"] = True

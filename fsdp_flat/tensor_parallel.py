@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import materialize
@@ -27,7 +26,7 @@ from .flat_param import FlatParamHandle, handle_of
 from .topology import Topology
 
 _BLOCK = "_tensor_parallel_block"  # an attribute of the parameter that has taken a DTensor's place
-_REPLACED = WeakIdKeyDictionary()  # the DTensors
+_REPLACED = WeakIdKeyDictionary()
 _SPLIT: "weakref.WeakKeyDictionary[FlatParamHandle, list[Block]]" = weakref.WeakKeyDictionary()
 
 
@@ -85,6 +84,11 @@ def split_over(param: torch.Tensor) -> tuple[dist.ProcessGroup, ...]:
     return block.split_over if (block := _block_of(param)) else ()
 
 
+def was_replaced(param: torch.Tensor) -> bool:
+    """Whether it is a `DTensor` that has left its module to a block."""
+    return param in _REPLACED
+
+
 def blocks_of(handle: FlatParamHandle) -> list[Block] | None:
     """One for each original, if the tensor-parallel ranks have different parts of them."""
     return _SPLIT.get(handle)
@@ -123,7 +127,6 @@ def localized(
                 parameters[key] = param
             else:
                 _REPLACED[param] = True
-                _refuse_replaced()
 
 
 def _plain(name: str, param: Any, data_parallel: list[dist.ProcessGroup]) -> nn.Parameter:
@@ -146,19 +149,6 @@ def _plain(name: str, param: Any, data_parallel: list[dist.ProcessGroup]) -> nn.
     contiguous = torch.empty(block.shape, device="meta").stride()
     vars(plain)[_BLOCK] = dataclasses.replace(block, stride=contiguous, began_on_meta=param.is_meta)
     return plain
-
-
-@functools.cache
-def _refuse_replaced() -> None:
-    def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            if any(_is_dtensor(param) and param in _REPLACED for param in group["params"]):
-                raise RuntimeError(
-                    "The optimizer holds DTensors that wrapping has replaced, so they are no longer trained. "
-                    "Build it after wrapping."
-                )
-
-    register_optimizer_step_pre_hook(check)
 
 
 def spread(

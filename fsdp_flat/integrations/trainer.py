@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, Trainer
 
 from ..clip import clip_grad_norm, total_norm
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
-from ..guards import needs_whole_tensors
+from ..guards.fit import needs_whole_tensors
 from ..optim import WholeOptimizer
 from .model_methods import saves_adapters
 from .plain_view import PlainView, overriding

@@ -9,9 +9,9 @@ from torch import nn
 
 from .. import _torch
 from ..bindings import describes, operation_name
-from ..elementwise import bare_step
 from ..flat_param import FlatParamHandle, handle_of
-from ..guards import check_fit
+from ..guards.elementwise import bare_step
+from ..guards.fit import check_fit, params_of
 from ..runtime import RUNTIME
 from ..unit import handles_of, units_in
 from .whole import WholeOptimizer
@@ -45,8 +45,8 @@ class StepInBackward:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         if isinstance(optimizer, WholeOptimizer):
             raise TypeError("step_in_backward needs an elementwise optimizer, not a WholeOptimizer.")
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        check_fit(optimizer, params)
+        params = params_of(optimizer)
+        check_fit(optimizer, params, (), {})
         theirs = set(map(handle_of, params))
         self._handles = [handle for handle in handles_of(units_in(model)) if handle in theirs]
         if not self._handles:

@@ -23,8 +23,8 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from . import _torch
-from .flat_param import handle_of
+from .. import _torch
+from ..flat_param import handle_of
 
 #: Holds the optimizer that is on trial.
 RUNNING: list[Optimizer] = []

@@ -1,0 +1,55 @@
+"""The checks before every optimizer step, which refuse a wrong one before it changes a weight."""
+
+from typing import Any
+
+import torch
+
+from .. import clip
+from ..flat_param import handle_of
+from ..runtime import RUNTIME
+from ..watching import WATCH
+from . import elementwise, fit
+
+
+def check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """As a pre-hook does, it may return new arguments for the step. `args[0]` is the optimizer."""
+    if elementwise.RUNNING:
+        return None
+    params = fit.params_of(optimizer)
+    # Another model may step on a thread of its own, or between a sharded forward and its backward.
+    first_sharded = next(filter(handle_of, params), None)
+    if first_sharded is not None:
+        RUNTIME.settle()
+        if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
+            WATCH.stop(WATCH.handles)
+    channels = fit.checked_once(optimizer, params, args[1:], kwargs).channels
+    if first_sharded is None:
+        return None
+    # A rank that skips a step, or takes another, leaves its shards behind the others'.
+    rate = optimizer.param_groups[0].get("lr")
+    action = f"stepped an optimizer with lr={rate:g}" if isinstance(rate, float) else "stepped an optimizer"
+    for channel in channels:
+        channel.note_on(id(first_sharded), action)
+    closure = args[1] if len(args) == 2 else kwargs.get("closure")
+    if not callable(closure):
+        _check_gradients(params)
+        return None
+
+    def checked() -> Any:
+        """The closure may run the backward that averages what `no_sync` has held back."""
+        loss = closure()
+        _check_gradients(params)
+        return loss
+
+    return ((args[0], checked), kwargs) if len(args) == 2 else (args, {**kwargs, "closure": checked})
+
+
+def _check_gradients(params: list[torch.Tensor]) -> None:
+    for param in params:
+        if handle := handle_of(param):
+            clip.check_reduced(handle, param, "optimizer.step()")
+            if handle.holders:
+                raise RuntimeError(
+                    f"optimizer.step() cannot run during the forward or backward of {handle.label}. Call it "
+                    "from the training loop, after backward() has returned."
+                )
