@@ -1,6 +1,8 @@
 """Accelerate, `Trainer` and Lightning on CPU ranks, against the same script with the library's own DDP."""
 
 import functools
+import re
+from pathlib import Path
 
 import lightning
 import pytest
@@ -165,6 +167,13 @@ def test_trainer_matches_ddp_and_resumes_exactly(make, tmp_path):
     torch.testing.assert_close(whole, on_ranks(trainer_script, Trainer, make, tmp_path / "ddp"))
     checkpoint = tmp_path / "whole" / "checkpoint-2"
     assert_equal(on_ranks(trainer_script, ShardedTrainer, make, tmp_path / "resumed", checkpoint), whole)
+
+
+def test_trainer_names_the_version_of_transformers_that_setup_asks_for(monkeypatch):
+    least = re.search(r"transformers>=[\d.]+", Path(__file__).parents[1].joinpath("setup.py").read_text())[0]
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "5.17.0")
+    with pytest.raises(ImportError, match=rf"{least} is required.* found transformers==5\.17"):
+        ShardedTrainer(llama())
 
 
 def test_trainer_runs_adafactor_on_whole_matrices(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel, Trainer
+from transformers.utils.versions import require_version
 
 from ..clip import clip_grad_norm, total_norm
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
@@ -42,6 +43,8 @@ class ShardedTrainer(Trainer):
     def __init__(
         self, model: Any = None, *args: Any, fsdp_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
+        # 5.17, for one, calls `_save` on the writing rank alone, which cannot gather the weights.
+        require_version("transformers>=5.27", "ShardedTrainer needs it: pip install --upgrade transformers")
         self.fsdp_options = dict(fsdp_options or {})
         self._flops_per_token: int | None = None
         if isinstance(model, FullyShardedDataParallel):
