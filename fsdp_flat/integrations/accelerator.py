@@ -57,6 +57,7 @@ class ShardedAccelerator(Accelerator):
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:
         """Clip by the norm over all ranks, and return it. All ranks must call it."""
+        # Accelerate's own would take a norm of order 0 past torch's `get_total_norm`, on this rank alone.
         self.unscale_gradients()
         return clip_grad_norm(parameters, float(max_norm), float(norm_type))
 

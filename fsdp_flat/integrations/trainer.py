@@ -10,7 +10,6 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer
 from transformers.utils.versions import require_version
 
-from ..clip import clip_grad_norm, total_norm
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
 from ..guards.fit import needs_whole_tensors
 from ..optim import WholeOptimizer
@@ -90,16 +89,6 @@ class ShardedTrainer(Trainer):
         """A subclass that is also a `Seq2SeqTrainer` calls `self.model.generate`."""
         with overriding(self.model, "generate", getattr(self.sharded_model, "generate", None)):
             return super().prediction_step(*args, **kwargs)
-
-    def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
-        self.accelerator.unscale_gradients()
-        return clip_grad_norm(model.parameters(), self.args.max_grad_norm, 2.0)
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        if grad_norm is not None:
-            return grad_norm
-        self.accelerator.unscale_gradients()
-        return total_norm(model.parameters(), 2.0)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         """As in `Trainer`, from the size of the whole model."""
