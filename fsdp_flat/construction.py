@@ -15,10 +15,10 @@ from . import checks, materialize, tensor_parallel
 from .api import MixedPrecision
 from .bindings import Bindings
 from .checksum import checksum
+from .collector import collector_paused
 from .comm import Group, Transport, group_for
 from .comm.segments import rounded
 from .comparison import compare_ranks
-from .first_calls import collector_paused
 from .flat_param import FlatParamHandle, handle_of, layout_for
 from .options import Options, resolve_ignored
 from .outcomes import share_outcome, together

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import clip, construction, first_calls, guards, methods, summon, watching
+from . import clip, construction, guards, kept_views, methods, summon, watching
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -149,7 +149,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             "transport": transport,
         }
         ignored = ignored_modules, ignored_states
-        with first_calls.following_views(module):
+        with kept_views.following_views(module):
             self._hold(construction.build(module, arguments, auto_wrap_policy, ignored, _inner_wrapper))
         guards.watch(self)
 

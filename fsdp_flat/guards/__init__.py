@@ -5,7 +5,8 @@ They are installed when the first model is wrapped, and change no result of othe
 - `steps`: the checks before every optimizer step.
 - `fit`: those before an optimizer's first step, with the trial in `elementwise`.
 - `norms`: makes torch's own clipping cover all ranks.
-- `compiled`: lets `torch.compile` trace past these, for a model that is not sharded.
+- `compiled`: lets `torch.compile` trace past those, for a model that is not sharded.
+- `backward`: what happens where autograd's engine starts.
 """
 
 import contextlib
@@ -17,13 +18,13 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _torch, compiling, engine
+from .. import _torch, compiling
 from ..capture import Capture
 from ..errors import ShardedError
 from ..flat_param import handle_of
 from ..unit import units_in
 from ..watching import WATCH
-from . import compiled, fit, norms
+from . import backward, compiled, fit, norms
 
 
 def watch(wrapper: nn.Module) -> None:
@@ -42,7 +43,7 @@ def install() -> None:
     _intercept(nn.utils.get_total_norm, norms.norm_over_ranks)  # which `clip_grad_norm_` calls
     _intercept(nn.utils.clip_grad_norm_, compiled.clip)
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
-    _torch.around_backward(engine.start)
+    _torch.around_backward(backward.start)
 
 
 def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:

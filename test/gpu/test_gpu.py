@@ -92,8 +92,6 @@ class SlowStreams(streams.Streams):
         self._idle = torch.cuda._sleep if device.type == "cuda" else lambda cycles: None
         self.caches_memory = self._real.caches_memory
         self.record, self.block = self._real.record, self._real.block
-        streams.BY_DEVICE[device] = self
-        first_calls._CALLS = 0  # their checks make the host wait, which hides races
 
     @contextlib.contextmanager
     def on(self, lane):
@@ -116,6 +114,13 @@ class SlowStreams(streams.Streams):
             self._idle(DELAY_CYCLES)
 
 
+def expose_races(device):
+    """For the rest of this rank's life, use `SlowStreams`, and skip the checks that make the host wait."""
+    slowed = streams.BY_DEVICE[device] = SlowStreams(device)
+    first_calls.CHECKED_CALLS = 0
+    return slowed
+
+
 @on_gpu_and_cpu
 @pytest.mark.parametrize(
     ("backend", "world_size", "strategy"),
@@ -126,7 +131,7 @@ def test_a_slow_stream_changes_no_result(kind, backend, world_size, strategy):
         pytest.skip("its rehearsal is the one with gloo")
 
     def body(device):
-        slowed = SlowStreams(device)
+        slowed = expose_races(device)
         options = {"sharding_strategy": ShardingStrategy[strategy], "transport": "collective"}
         for lane in None, *Lane:
             if lane is Lane.REPLICATE and world_size == 1:
@@ -149,7 +154,7 @@ def test_a_slow_stream_changes_no_result(kind, backend, world_size, strategy):
 @needs_gpu
 def test_the_delays_are_long_enough_to_show_a_race():
     def body(device):
-        slowed = SlowStreams(device)
+        slowed = expose_races(device)
         slowed.slow, slowed.wait = Lane.GATHER, lambda *_: None
         with pytest.raises(AssertionError, match="not close"):
             assert_script_matches_plain(scripts.train, device, transport="collective")

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 
-from . import _torch
-from .first_calls import FIRST_CALLS, collector_paused
-from .flat_param import optimizer_params
-from .weight import source_of
+from .. import _torch
+from ..collector import collector_paused
+from ..first_calls import FIRST_CALLS
+from ..flat_param import optimizer_params
+from ..weight import source_of
 
 
 def start(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`args` are: outputs, their gradients, retain_graph, create_graph, inputs, allow_unused."""
     retain_graph, create_graph = args[2:4]
     if FIRST_CALLS.awaited:
         FIRST_CALLS.before_backward(retain_graph)
         run = collector_paused()(run)  # a first backward makes the gradients' buffers and their views
-    if not kwargs.get("accumulate_grad", True):
+    if not kwargs.get("accumulate_grad", True):  # `torch.autograd.grad`
         return _run_with_twins(run, args, kwargs) if _torch.in_backward() else run(*args, **kwargs)
     waiting = [param for param in optimizer_params() if param.grad is None] if create_graph else ()
     result = run(*args, **kwargs)
