@@ -13,7 +13,7 @@ from .. import _torch
 from . import links
 from .channel import Channel
 
-_RECORD_BYTES = 160
+_RECORD_BYTES = 256
 _POLL = datetime.timedelta(seconds=0.25)
 #: How long a collective may still take once a peer has exited, perhaps after finishing its part.
 _GRACE_SECONDS = 4.0
@@ -36,14 +36,11 @@ class Group:
         self.device = torch.device("cpu") if self.backends.get("cpu") == "gloo" else device
         #: Whatever should be made once for the group, such as its shared memory.
         self.cache: dict[Any, Any] = {}
-        self.hosts = [links.host_identity().encode()]  #: of each rank, unless the group is fake
+        self.hosts = [links.host_identity()]  #: of each rank, unless the group is fake
         outgoing: dict[int, Any] = {}
         incoming: dict[int, Any] = {}
         if self.size > 1 and "fake" not in self.backends.values():
-            self.hosts = self._share(self.hosts[0])
-            outgoing, incoming = links.connect(
-                self.rank, self.size, self._share, self.one_host, self.timeout()
-            )
+            self.hosts, outgoing, incoming = links.connect(self.rank, self.size, self._share, self.timeout())
         self.channel = Channel(self.rank, outgoing, incoming, self.size, self.global_rank, self.timeout)
 
     @functools.cached_property

@@ -42,20 +42,26 @@ def host_identity() -> str:
 
 
 def connect(
-    rank: int, size: int, share: Share, one_host: bool, timeout: float, distances: list[int] | None = None
-) -> tuple[dict[int, socket.socket], dict[int, socket.socket]]:
-    """Open a one-way link for each distance, by default the stages'. Returns (outgoing, incoming)."""
+    rank: int, size: int, share: Share, timeout: float, distances: list[int] | None = None
+) -> tuple[list[str], dict[int, socket.socket], dict[int, socket.socket]]:
+    """Open a one-way link for each distance, by default the stages'. Returns (hosts, outgoing, incoming)."""
     distances = distances or [distance for stage in stages(size) for distance in stage]
-    family, address = (socket.AF_INET, "127.0.0.1") if one_host else _own_address()
     token = secrets.token_hex(16)
-    with socket.create_server((address, 0), family=family, backlog=2 * len(distances)) as listener:
-        records = share(json.dumps([address, listener.getsockname()[1], token]).encode())
-        outgoing = {}
-        for peer in ((rank + distance) % size for distance in distances):
-            outgoing[peer] = _call(rank, peer, timeout, *json.loads(records[peer]))
+    with contextlib.ExitStack() as listeners:
+
+        def listen(family: int, address: str) -> tuple[socket.socket, list[Any]]:
+            server = socket.create_server((address, 0), family=family, backlog=2 * len(distances))
+            record = [host_identity(), address, listeners.enter_context(server).getsockname()[1], token]
+            return server, [json.loads(each) for each in share(json.dumps(record).encode())]
+
+        listener, records = listen(socket.AF_INET, "127.0.0.1")
+        hosts = [host for host, *_ in records]
+        if len(set(hosts)) > 1:
+            listener, records = listen(*_own_address())
+        peers = [(rank + distance) % size for distance in distances]
+        outgoing = {peer: _call(rank, peer, timeout, *records[peer][1:]) for peer in peers}
         callers = {(rank - distance) % size for distance in distances}
-        incoming = _accept(listener, token.encode(), callers, timeout)
-    return outgoing, incoming
+        return hosts, outgoing, _accept(listener, token.encode(), callers, timeout)
 
 
 def _own_address() -> tuple[int, str]:
@@ -82,7 +88,10 @@ def _own_address() -> tuple[int, str]:
 
 def _call(rank: int, peer: int, timeout: float, address: str, port: int, token: str) -> socket.socket:
     try:
-        link = socket.create_connection((address, port), timeout)
+        # Not `create_connection`, whose look-up of names takes longer to import than this to run.
+        link = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        link.settimeout(timeout)
+        link.connect((address, port))
         link.sendall(_HELLO.pack(token.encode(), rank))
     except OSError as error:
         raise RankLostError(

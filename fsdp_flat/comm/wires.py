@@ -74,7 +74,7 @@ class Wires:
             return sorted(said, key=said.__getitem__)
 
         distances = list(range(1, group.size))
-        ends = links.connect(group.rank, group.size, share, group.one_host, group.timeout(), distances)
+        _, *ends = links.connect(group.rank, group.size, share, group.timeout(), distances)
         self._out, self._in = (
             [Wire(group, peer, link, sending) for peer, link in sorted(each.items())]
             for each, sending in zip(ends, (True, False), strict=True)
