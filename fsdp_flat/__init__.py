@@ -1,6 +1,6 @@
 """Fully Sharded Data Parallel training in the FlatParameter design, with FSDP1's API."""
 
-from . import checkpoint, optim
+from . import checkpoint, compiling, optim
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -33,6 +33,8 @@ from .errors import OutOfStepError, RankError, RankLostError, ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
 from .fully_sharded_data_parallel import FullyShardedDataParallel
 from .planning import plan
+
+compiling.install()
 
 __all__ = [
     "BackwardPrefetch",

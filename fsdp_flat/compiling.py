@@ -4,7 +4,6 @@ The marks lie on code and function objects, where only dynamo looks. So an eager
 and `torch._dynamo`, which takes a second to import, is not needed.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -21,9 +20,8 @@ _CALL_THE_MODULE = {
 _TRACED = ("testing", "integrations", "__main__", "guards.compiled")
 
 
-@functools.cache
 def install() -> None:
-    """Mark every function of the package's core."""
+    """Mark every function of the package's core, which must have been imported."""
     for name, module in list(sys.modules.items()):
         package, _, path = name.partition(".")
         if package == __package__ and not path.startswith(_TRACED):

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _torch, compiling
+from .. import _torch
 from ..capture import Capture
 from ..errors import ShardedError
 from ..flat_param import handle_of
@@ -36,7 +36,6 @@ def watch(wrapper: nn.Module) -> None:
 
 @functools.cache
 def install() -> None:
-    compiling.install()
     register_optimizer_step_pre_hook(compiled.before_step)
     ddp: Any = nn.parallel.DistributedDataParallel
     ddp.__init__ = _refusing_shards(ddp.__init__)
