@@ -14,7 +14,6 @@ from .comm import Gather, Pending, Shard
 from .gradient import Gradient
 from .layout import Layout, cut_for
 from .options import Options
-from .pool import Buffer
 from .topology import Topology
 from .weight import WRITE_CURE, Weight
 
@@ -60,9 +59,11 @@ class FlatParamHandle:
         self.layout = layout_for(originals, group.size, options.mixed_precision.param_dtype)
         self.cut = cut_for(self.layout, group.rank)
         self.params: list[nn.Parameter] = originals
-        pieces = [piece.of(originals[piece.param].detach()) for piece in self.cut.own.pieces]
+        pieces = list[torch.Tensor](originals)  # of which only those with elements here are read
+        for piece in self.cut.own.filled:
+            pieces[piece.param] = piece.of(originals[piece.param].detach())
         with torch.inference_mode(False):
-            self._fill_new_shard(pieces, options.cpu_offload.offload_params)
+            self.shard: Shard = self.transport.allocate(self.cut, pieces, options.cpu_offload.offload_params)
             if not self.use_orig_params:
                 self.params = [FlatParameter(self.shard.local.data, originals[0].requires_grad)]
             self._point_at_shard()
@@ -162,13 +163,8 @@ class FlatParamHandle:
 
     def _reallocate(self, to_host: bool) -> None:
         with torch.inference_mode(False):
-            self._fill_new_shard(self.pieces(), to_host)
+            self.shard = self.transport.allocate(self.cut, self.pieces(), to_host)
             self._point_at_shard()
-
-    def _fill_new_shard(self, pieces: list[torch.Tensor], to_host: bool) -> None:
-        dtype = pieces[0].dtype
-        self.shard: Shard = self.transport.allocate(self.cut, dtype, to_host)
-        Buffer(self.shard.local.untyped_storage()).fill(self.cut.own, dtype, pieces, already_cut=True)
 
     def _point_at_shard(self) -> None:
         local = self.shard.local

@@ -17,6 +17,13 @@ from .layout import Span
 from .streams import Event, Lane, Streams, streams_for
 
 
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which it keeps alive."""
+    array = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    vars(array)["storage"] = tensor.untyped_storage()
+    return memoryview(array).cast("B")
+
+
 class Buffer:
     """Bytes, and lasting views of them, so that a steady step builds none."""
 
@@ -66,9 +73,7 @@ class Buffer:
 
     @functools.cached_property
     def _bytes(self) -> memoryview:
-        array = (ctypes.c_char * self.nbytes).from_address(self.memory.data_ptr())
-        vars(array)["storage"] = self._storage
-        return memoryview(array).cast("B")
+        return bytes_of(self.memory)
 
     def fill(
         self,

@@ -5,6 +5,7 @@ A segment is an anonymous file (`memfd_create`), which the other ranks open thro
 kernel frees it with its last mapping, however the processes end.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -13,15 +14,19 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
+from ..pool import bytes_of
 from .channel import Channel
 from .group import Group
 
 #: Small allocations share a segment of this size, so that mappings do not grow with each unit.
 _SMALL_SEGMENT = 4 * 2**20
+#: The kernel lets one process at a time write to a file, so this many ranks can fill reserved segments.
+WRITERS = 2
 _CACHE_LINE = 64
 _MADV_POPULATE_WRITE = 23
 
@@ -32,6 +37,21 @@ class Region(NamedTuple):
     shared: torch.UntypedStorage
     #: Shows what is written to `shared`, but a write here goes to a private copy of the page.
     guarded: torch.UntypedStorage
+    #: The segment, if it is reserved, and where the bytes lie in it. It closes with the reservation.
+    file: BinaryIO | None = None
+    position: int = 0
+
+    def part(self, start: int, nbytes: int) -> "Region":
+        shared, guarded = (mapping[start : start + nbytes] for mapping in self[:2])
+        return Region(shared, guarded, self.file, self.position + start)
+
+    def write(self, start: int, tensor: torch.Tensor) -> None:
+        """Copy to byte `start` through the file, where a fresh page need not be zeroed first."""
+        assert self.file is not None
+        rest, at = bytes_of(tensor.cpu().resolve_conj().resolve_neg().contiguous()), self.position + start
+        while rest:
+            written = os.pwrite(self.file.fileno(), rest, at)
+            rest, at = rest[written:], at + written
 
 
 def rounded(nbytes: int) -> int:
@@ -67,34 +87,39 @@ class Segments:
         self._channel, self._first = channel, first
         self._open: Region | None = None
         self._used = 0
-        self._reserved = False
+        self._reserved: dict[int, list[Region]] = collections.defaultdict(list)  # by size, the next one last
 
     def allocate(self, nbytes: int) -> Region:
         nbytes = rounded(nbytes)
         # Ranks that disagree on the offset would overwrite each other. In a reserved segment that
         # harms nothing older, so the check can wait for the next round.
-        check = self._channel.note if self._reserved else self._channel.agree
-        check(f"allocated {nbytes} bytes of shared memory at {self._used}")
+        if ready := self._reserved.get(nbytes):
+            self._channel.note(f"allocated {nbytes} bytes of shared memory at {ready[-1].position}")
+            return ready.pop()
+        self._channel.agree(f"allocated {nbytes} bytes of shared memory at {self._used}")
         if self._open is None or self._used + nbytes > self._open.shared.nbytes():
             if nbytes >= _SMALL_SEGMENT:
                 return self._create(nbytes)
             self._open, self._used = self._create(_SMALL_SEGMENT), 0
-        start, self._used = self._used, self._used + nbytes
-        return Region(*(mapping[start : self._used] for mapping in self._open))
+        self._used += nbytes
+        return self._open.part(self._used - nbytes, nbytes)
 
     @contextlib.contextmanager
-    def reserve(self, nbytes: int) -> Iterator[None]:
-        """Serve the allocations inside from one segment, which then goes when they all have."""
-        if nbytes < _SMALL_SEGMENT:
+    def reserve(self, sizes: list[int]) -> Iterator[None]:
+        """Serve these allocations from `WRITERS` segments in turn, each of which goes when its last has."""
+        ends, places = [0] * WRITERS, []
+        for nbytes in map(rounded, sizes if sum(sizes) >= _SMALL_SEGMENT else ()):
+            emptiest = ends.index(min(ends))
+            places.append((emptiest, ends[emptiest], nbytes))
+            ends[emptiest] += nbytes
+        with contextlib.ExitStack() as files:
+            segments = [self._create(nbytes, files) for nbytes in ends if nbytes]
+            files.callback(self._reserved.clear)
+            for number, start, nbytes in reversed(places):
+                self._reserved[nbytes].append(segments[number].part(start, nbytes))
             yield
-            return
-        self._open, self._used, self._reserved = self._create(nbytes), 0, True
-        try:
-            yield
-        finally:
-            self._open, self._used, self._reserved = None, 0, False
 
-    def _create(self, nbytes: int) -> Region:
+    def _create(self, nbytes: int, files: contextlib.ExitStack | None = None) -> Region:
         """Raises the same `OSError` on every rank if any of them cannot map the segment."""
         action = f"mapped {nbytes} bytes of shared memory"
         with contextlib.ExitStack() as cleanup:
@@ -113,6 +138,8 @@ class Segments:
             try:
                 if offer is not None:
                     region = _map(nbytes, *offer)
+                    if files is not None:
+                        region = region._replace(file=files.enter_context(Path(offer[0]).open("r+b")))
             except (OSError, RuntimeError) as error:
                 failure = str(error)
             outcomes = self._channel.agree(action, value=failure).values

@@ -6,7 +6,7 @@ So a gather moves nothing. Gradients go through two shared slots, used in turn.
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +16,7 @@ from ..layout import Cut
 from ..pool import Buffer, Pool
 from .channel import Channel, Round
 from .group import Group
-from .segments import Segments, forget_writes, prefault, rounded
+from .segments import WRITERS, Region, Segments, forget_writes, prefault, rounded
 from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, fill_outbox, start_average
 
 #: A batch this large waits for the one before to be read, which costs less than a second slot is worth.
@@ -133,17 +133,26 @@ class ShmTransport(Transport):
         self._slots.abandon()
         super().abandon(action)
 
-    def reserve(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
-        return self._segments.reserve(nbytes)
+    def reserve(self, sizes: list[int]) -> contextlib.AbstractContextManager[None]:
+        return self._segments.reserve(sizes)
 
-    def allocate(self, cut: Cut, dtype: torch.dtype, offload: bool) -> Shard:
-        local, whole = self._share(cut, dtype)
-        return _SharedShard(cut, local, offload, {dtype: whole})
+    def allocate(self, cut: Cut, pieces: Sequence[torch.Tensor], offload: bool) -> Shard:
+        dtype = pieces[0].dtype
+        local, region = self._share(cut, dtype)
+        if region.file is not None and self.group.size <= WRITERS:
+            for piece in cut.own.filled:
+                region.write((cut.before.numel + piece.offset) * dtype.itemsize, pieces[piece.param])
+        else:
+            prefault(local)
+            Buffer(local.untyped_storage()).fill(cut.own, dtype, pieces, already_cut=True)
+        return _SharedShard(cut, local, offload, {dtype: _Guarded(region.guarded)})
 
     def publish(self, shard: Shard, dtype: torch.dtype) -> None:
         assert isinstance(shard, _SharedShard)
         if dtype not in shard.resident:
-            shard.casts[dtype], shard.resident[dtype] = self._share(shard.cut, dtype)
+            local, region = self._share(shard.cut, dtype)
+            prefault(local)
+            shard.casts[dtype], shard.resident[dtype] = local, _Guarded(region.guarded)
         if dtype in shard.casts:
             shard.casts[dtype].copy_(shard.local)
 
@@ -197,13 +206,12 @@ class ShmTransport(Transport):
         slot, start = self._slots.claim(numel * dtype.itemsize, action)
         return slot, start // dtype.itemsize
 
-    def _share(self, cut: Cut, dtype: torch.dtype) -> tuple[torch.Tensor, Buffer]:
-        """A new shared flat parameter: this rank's slice to write, and the whole to read."""
+    def _share(self, cut: Cut, dtype: torch.dtype) -> tuple[torch.Tensor, Region]:
+        """A new shared flat parameter: this rank's slice to write, and the whole."""
         region = self._segments.allocate(cut.whole.numel * dtype.itemsize)
         begin = cut.before.numel * dtype.itemsize
         # A storage of its own, or `torch.save` of a parameter would write every rank's slice.
         own = region.shared[begin : begin + cut.own.numel * dtype.itemsize]
         with torch.inference_mode(False):
             local = torch.empty(0, dtype=dtype, device="cpu").set_(own)
-        prefault(local)
-        return local, _Guarded(region.guarded)
+        return local, region

@@ -77,14 +77,15 @@ class Transport:
         """Whether another reduction should start before those under way are finished."""
         return False
 
-    def reserve(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
-        """Announce the flat parameters that will be allocated inside the context."""
+    def reserve(self, sizes: list[int]) -> contextlib.AbstractContextManager[None]:
+        """Announce the bytes of the flat parameters that will be allocated inside the context."""
         return contextlib.nullcontext()
 
-    def allocate(self, cut: Cut, dtype: torch.dtype, offload: bool) -> Shard:
-        """A shard with undefined contents."""
-        device = torch.device("cpu") if offload else self.device
+    def allocate(self, cut: Cut, pieces: Sequence[torch.Tensor], offload: bool) -> Shard:
+        """A new shard, from this rank's piece of each parameter. They have one dtype."""
+        device, dtype = torch.device("cpu") if offload else self.device, pieces[0].dtype
         local = torch.empty(cut.own.numel, dtype=dtype, device=device, pin_memory=device != self.device)
+        Buffer(local.untyped_storage()).fill(cut.own, dtype, pieces, already_cut=True)
         return Shard(cut, local, offload)
 
     def publish(self, shard: Shard, dtype: torch.dtype) -> None:
