@@ -228,7 +228,7 @@ class Bindings:
         """Give the placeholders the flat parameter's dtype and device, and one element of memory."""
         with _torch.without_torch_function():
             for param in self.originals:
-                param.data = flat_param.new_empty(()).expand(param.shape)
+                param.data = flat_param.new_empty_strided(param.shape, (0,) * param.ndim)
 
     def add(self, index: int, slot: Slot) -> None:
         """Take charge of an attribute. Call `rest` afterwards."""

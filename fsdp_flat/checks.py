@@ -33,7 +33,7 @@ def check_module(module: Any, policy: object, ignored_modules: set[nn.Module]) -
             )
 
 
-def check_unit(unit: UnitSurvey, options: Options, ignored: set[nn.Parameter]) -> None:
+def check_unit(unit: UnitSurvey, options: Options) -> None:
     for claim in unit.own:
         param = claim.param
         if isinstance(param, nn.parameter.UninitializedParameter):
@@ -56,8 +56,8 @@ def check_unit(unit: UnitSurvey, options: Options, ignored: set[nn.Parameter]) -
                 f"`{claim.name}` is not a plain dense tensor, so it cannot be flattened. Pass it in "
                 "ignored_states."
             )
-    for module in unit.modules if options.param_init_fn is None else ():
-        if materialize.has_meta(module, ignored) and materialize.reset_method(module) is None:
+    for module in unit.on_meta if options.param_init_fn is None else ():
+        if materialize.reset_method(module) is None:
             raise AttributeError(
                 f"A {type(module).__name__} in `{unit.name or 'the root'}` is on the meta device and has no "
                 "reset_parameters(). Give it one, or pass param_init_fn."

@@ -20,7 +20,7 @@ def checksum(params: list[nn.Parameter]) -> int:
     A plain sum would not tell one rank's random permutation from another's.
     """
     sums = []
-    for batch in _batches(part for param in params for part in _summarized(param.ravel())):
+    for batch in _batches(part for param in params for part in _summarized(param)):
         words = _words(torch.cat(batch) if len(batch) > 1 else batch[0].contiguous())
         for part in words.split(_BATCH_BYTES // 8):
             running = part.cumsum(0)
@@ -28,18 +28,9 @@ def checksum(params: list[nn.Parameter]) -> int:
     return hash(tuple(map(int, sums)))
 
 
-@torch.no_grad()
-def bit_sums(params: list[nn.Parameter]) -> list[int]:
-    """For each parameter, the plain sum of its bit patterns, which is enough to see that it was edited."""
-    words = [
-        param.ravel().view(_INTEGER_OF_SIZE[min(8, param.itemsize)]) for param in params if param.numel()
-    ]
-    sums = iter(torch.stack([each.sum(dtype=each.dtype) for each in words]).tolist() if words else ())
-    return [next(sums) if param.numel() else 0 for param in params]
-
-
-def _summarized(flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _summarized(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Large weights that differ do so in the sums of their rows, which take one quick pass."""
+    flat = tensor.resolve_conj().ravel()
     if flat.nbytes <= 16 * _ROW_BYTES or not flat.is_floating_point():
         return (flat,)
     whole_rows = flat.numel() - flat.numel() % (_ROW_BYTES // flat.itemsize)

@@ -17,7 +17,6 @@ from .bindings import Bindings
 from .checksum import checksum
 from .collector import collector_paused
 from .comm import Group, Transport, group_for
-from .comm.segments import rounded
 from .comparison import compare_ranks
 from .flat_param import FlatParamHandle, handle_of, layout_for
 from .options import Options, resolve_ignored
@@ -86,7 +85,7 @@ def _planned(
         surveys = survey(module, selected, *ignored)
         devices = _choose_devices(inner, surveys, options)
         for unit_survey, unit_options in zip(surveys, options, strict=True):
-            checks.check_unit(unit_survey, unit_options, ignored[1])
+            checks.check_unit(unit_survey, unit_options)
         checks.check_ties(surveys, options)
         yield _Plan(surveys, options, devices, ignored, beside)
 
@@ -97,8 +96,8 @@ def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit]
     grads = {param: param.grad for param in with_grads}
     wrappers: dict[nn.Module, UnitModule] = {}
     with contextlib.ExitStack() as reservations:
-        for transport, nbytes in _sizes(plan.surveys, plan.options, topologies).items():
-            reservations.enter_context(transport.reserve(nbytes))
+        for transport, sizes in _sizes(plan.surveys, plan.options, topologies).items():
+            reservations.enter_context(transport.reserve(sizes))
         for unit_survey, options, topology in zip(plan.surveys, plan.options, topologies, strict=True):
             for parent, name in unit_survey.inner:
                 parent._modules[name] = wrappers.get(parent._modules[name], parent._modules[name])  # type: ignore[arg-type]
@@ -119,10 +118,11 @@ def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit]
 
 def _compare_start(plan: _Plan, groups: list[Group]) -> tuple[bool, list[nn.Parameter]]:
     """Whether all ranks have values, and the same ones, and the parameters that have a gradient on any."""
-    root, ignored = given_groups(plan.options[-1]), plan.ignored[1]
+    root = given_groups(plan.options[-1])
     ready = not any(
-        each.sync_module_states or given_groups(each) != root for each in plan.options
-    ) and not any(materialize.has_meta(module, ignored) for unit in plan.surveys for module in unit.modules)
+        options.sync_module_states or given_groups(options) != root or unit.on_meta
+        for unit, options in zip(plan.surveys, plan.options, strict=True)
+    )
     params = [claim.param for unit in plan.surveys for claim in unit.own]
     value = checksum(params if any(group.size > 1 for group in groups) else []) if ready else None
     bits = sum(1 << index for index, param in enumerate(params) if param.grad is not None)
@@ -188,13 +188,13 @@ def _build_topologies(options: list[Options], devices: list[torch.device]) -> li
 
 def _sizes(
     surveys: list[UnitSurvey], options: list[Options], topologies: list[Topology]
-) -> dict[Transport, int]:
-    sizes: dict[Transport, int] = collections.Counter()
+) -> dict[Transport, list[int]]:
+    sizes = collections.defaultdict(list)
     for unit, each, topology in zip(surveys, options, topologies, strict=True):
         for claims in unit.flat_params():
             params = [claim.param for claim in claims]
             layout = layout_for(params, topology.shards.group.size, each.mixed_precision.param_dtype)
-            sizes[topology.shards] += rounded(layout.numel * params[0].dtype.itemsize)
+            sizes[topology.shards].append(layout.numel * params[0].dtype.itemsize)
     return sizes
 
 

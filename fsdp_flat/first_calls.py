@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from . import _torch
-from .checksum import bit_sums, checksum
+from .checksum import checksum
 from .flat_param import FlatParamHandle
 from .kept_views import KEPT_VIEWS
 from .unit import Unit
@@ -98,4 +98,4 @@ def _checksum(handle: FlatParamHandle) -> int:
 
 def _shard_sums(handle: FlatParamHandle) -> list[int]:
     with _torch.without_dispatch_modes():  # a compiler runs backwards on fake tensors
-        return bit_sums(handle.params)
+        return [checksum([param]) for param in handle.params]

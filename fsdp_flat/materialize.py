@@ -25,7 +25,10 @@ def _tensors(module: nn.Module) -> list[torch.Tensor]:
 
 
 def has_meta(module: nn.Module, ignored: set[nn.Parameter]) -> bool:
-    return any(tensor.is_meta and tensor not in ignored for tensor in _tensors(module))
+    for tensor in *module._parameters.values(), *module._buffers.values():  # twice as fast as `any`
+        if tensor is not None and tensor.is_meta and tensor not in ignored:
+            return True
+    return False
 
 
 def materialize(

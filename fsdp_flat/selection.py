@@ -85,7 +85,7 @@ class _Tree:
         for child in self.children[module]:
             if child not in self.children:
                 self._add(child)
-        for child in _bypassed_children(module):
+        for child in _bypassed_children(module) if self.children[module] else ():
             self._bypassed.update(child.modules())
         self.bottom_up.append(module)
 

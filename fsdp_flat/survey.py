@@ -9,6 +9,7 @@ from torch import nn
 
 from .bindings import Slot
 from .flat_param import handle_of
+from .materialize import has_meta
 from .tensor_parallel import split_over
 from .unit import WRAPPED, UnitModule
 
@@ -49,6 +50,8 @@ class UnitSurvey:
     own: list[Claim] = field(default_factory=list)
     #: Parameters tied to one that an earlier unit owns.
     borrowed: list[Claim] = field(default_factory=list)
+    #: The modules that have a tensor on the meta device.
+    on_meta: list[nn.Module] = field(default_factory=list)
 
     def flat_params(self) -> list[list[Claim]]:
         """The own parameters, grouped: a flat parameter has one dtype, and is frozen or is not.
@@ -79,6 +82,8 @@ def survey(
         claims: dict[int, Claim] = {}
         for module in _own_modules(unit, selected, ignored_modules):
             unit.modules.append(module)
+            if has_meta(module, ignored_params):
+                unit.on_meta.append(module)
             for name, param in own_parameters(module):
                 if param in ignored_params:
                     continue

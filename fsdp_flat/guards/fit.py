@@ -15,6 +15,7 @@ from ..comm.channel import Channel
 from ..flat_param import FlatParameter, FlatParamHandle, handle_of
 from ..sharded_grad_scaler import ShardedGradScaler
 from ..summon import DISMISSED
+from ..unit import modules_in
 from . import elementwise
 
 #: By name, which covers other libraries' versions, and those that take statistics too seldom for a trial.
@@ -41,7 +42,7 @@ def enrol(wrapper: nn.Module) -> None:
     """Note the parameters of a model that has just been wrapped, which any optimizer may hold."""
     _FITS.clear()
     _WRAPPERS.add(wrapper)
-    for module in wrapper.modules():
+    for module in modules_in(wrapper):
         _WRAPPED_WITH.setdefault(module, tuple(module._parameters.keys()))  # TorchScript's is no dict
 
 
