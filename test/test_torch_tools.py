@@ -69,6 +69,23 @@ def test_torchs_state_dict_settings():
         torch.testing.assert_close(model.state_dict(), {} if dist.get_rank() else plain.state_dict())
 
 
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@distributed
+def test_torchs_static_methods_act_on_our_model_and_still_on_its_own(use_orig_params):
+    Theirs = theirs.FullyShardedDataParallel
+    plain, model = pair(use_orig_params=use_orig_params)
+    for each in model, Theirs(seeded(), device_id=torch.device("cpu"), use_orig_params=use_orig_params):
+        with Theirs.summon_full_params(module=each):
+            torch.testing.assert_close(dict(each.named_parameters()), dict(plain.named_parameters()))
+    with Theirs.state_dict_type(model, theirs.StateDictType.SHARDED_STATE_DICT):
+        assert isinstance(model.state_dict()["head.weight"], ours.PieceTensor)
+    backward_both(plain, model)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    optimizer.step()
+    state = Theirs.optim_state_dict(model, optimizer)["state"]
+    torch.testing.assert_close(state["head.weight"]["momentum_buffer"], plain.head.weight.grad)
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @distributed
 def test_a_trace_labels_each_units_gather_wait_and_reduce(transport, tmp_path):

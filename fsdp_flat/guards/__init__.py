@@ -7,6 +7,7 @@ They are installed when the first model is wrapped, and change no result of othe
 - `norms`: makes torch's own clipping cover all ranks.
 - `compiled`: lets `torch.compile` trace past those, for a model that is not sharded.
 - `backward`: what happens where autograd's engine starts.
+- `fsdp1`: sends calls of torch's own FSDP class to ours.
 """
 
 import contextlib
@@ -24,12 +25,13 @@ from ..errors import ShardedError
 from ..flat_param import handle_of
 from ..unit import units_in
 from ..watching import WATCH
-from . import backward, compiled, fit, norms
+from . import backward, compiled, fit, fsdp1, norms
 
 
 def watch(wrapper: nn.Module) -> None:
     """Guard a model that has just been wrapped."""
     install()
+    fsdp1.redirect()
     fit.enrol(wrapper)
     WATCH.enrol(units_in(wrapper))
 
