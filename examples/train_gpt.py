@@ -68,7 +68,7 @@ def train(args: argparse.Namespace, text: torch.Tensor, device: torch.device) ->
         optimizer.zero_grad()
         loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
         loss.backward()
-        model.clip_grad_norm_(1.0)  # torch.nn.utils.clip_grad_norm_ would see one rank's shard only.
+        model.clip_grad_norm_(1.0)  # By the norm over all ranks.
         optimizer.step()
         schedule.step()
 
