@@ -1,6 +1,5 @@
 """One strategy's memory and traffic, from a dry run of some steps against the runtime's own pool."""
 
-import collections
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from ..api import BackwardPrefetch, ShardingStrategy
 from ..comm import choose_transport
 from ..comm.p2p import P2PTransport
 from ..comm.shm import ONE_SLOT_BYTES
-from ..comm.transport import BATCH_BYTES
 from ..options import HYBRID, RESHARDING
 from ..pool import Buffer, Pool
 from .units import Flat, Node, Settings
@@ -122,21 +120,34 @@ def estimate(
     ignored_grads = sum(param.nbytes for param in ignored if param.requires_grad)
     trained = [handle for handle in handles.values() if handle.trains]
     offloaded = [handle for handle in handles.values() if handle.offloaded and cluster.device != "cpu"]
-    casts = [h.computed for h in handles.values() if h.transport == "shm" and h.computed != h.stored]
     return Estimate(
         cluster.transport_for(cluster.shard_ranks(strategy)),
         parameters=sum(handle.stored for handle in handles.values()) + sum(param.nbytes for param in ignored),
         gradients=sum(handle.grad for handle in trained) + ignored_grads,
         optimizer_state=round(state_copies * (sum(handle.stored for handle in trained) + ignored_grads)),
-        buffers=run.held() + sum(casts) + sum(buffer.nbytes for buffer in model.buffers()),
+        buffers=run.held() + _shared_buffers(list(handles.values())) + sum(buffer.nbytes for buffer in model.buffers()),
         offloaded=round(sum(h.stored + h.trains * (h.grad + state_copies * h.stored) for h in offloaded)),
         backward=run.whole_gradients,
         traffic=run.traffic,
     )
 
 
+def _shared_buffers(handles: list[_Handle]) -> int:
+    """A rank's part of what `shm` holds outside the pool: casts, and the two slots of each group."""
+    shared = [handle for handle in handles if handle.transport == "shm"]
+    nbytes = sum(handle.computed for handle in shared if handle.computed != handle.stored)
+    for ranks in {handle.ranks for handle in shared}:
+        sent = sorted(each.reduced * (ranks - 1) for each in shared if each.trains and each.ranks == ranks)
+        second = [each for each in sent[:-1] if each * ranks < ONE_SLOT_BYTES]
+        nbytes += max(sent, default=0) + max(second, default=0)
+    return nbytes
+
+
 class _DryRun:
-    """Takes and gives back buffers as a step does, when each unit is called once and in order."""
+    """Takes and gives back buffers as a step does, when each unit is called once and in order.
+
+    That small units are reduced in batches is left out, as a batch is too small to matter.
+    """
 
     def __init__(
         self, root: Node, handles: dict[Flat, _Handle], strategy: ShardingStrategy, on_cpu: bool
@@ -145,17 +156,14 @@ class _DryRun:
         self._pool = Pool(torch.device("cpu"))
         self._pool.device = torch.device("meta")
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._slots: collections.Counter[tuple[int, int]] = collections.Counter()  # by group and turn
-        self._turn = 0
         self._reductions: list[list[list[Buffer]]] = []  # for each, the buffers that its stages give back
-        self._batched = 0  # bytes that the reductions under way send
         self.traffic = self.whole_gradients = 0
 
     def held(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers) + sum(self._slots.values())
+        return sum(buffer.nbytes for buffer in self._buffers)
 
     def step(self, prefetch_forward: bool) -> None:
-        self.traffic = self._turn = 0
+        self.traffic = 0
         tape = list(self._calls(self._root))
         first_call: dict[_Handle, int] = {}  # which reduces, for all that use the handle
         for at, (unit, begins) in enumerate(tape):
@@ -230,24 +238,12 @@ class _DryRun:
 
     def _reduce(self, handle: _Handle) -> None:
         shard, others = handle.reduced, handle.reduced * (handle.ranks - 1)
-        slot = handle.ranks, self._turn
-        # A reduction lasts until the next one begins, unless small ones make a batch.
-        fits = handle.transport == "p2p" or (
-            handle.transport == "shm" and self._batched + others <= max(self._slots[slot], 2 * BATCH_BYTES)
-        )
-        if not (fits and 0 < self._batched < BATCH_BYTES):
-            self._advance()
-        self._batched += others
+        self._advance()  # a reduction lasts until the next one begins
         mean = [self._take(shard)] if handle.offloaded or handle.reduced != handle.grad else []
         if handle.transport == "collective":  # gloo receives every rank's part before it adds them
             boxes = [self._take(shard + others) for _ in range(1 + self._on_cpu)]
         else:
             boxes = [self._take(2 * others)] if handle.transport == "p2p" else []
-        if handle.transport == "shm":
-            if others * handle.ranks >= ONE_SLOT_BYTES:
-                self._turn = 0
-            slot = handle.ranks, self._turn
-            self._slots[slot] = max(self._slots[slot], self._batched)
         self._reductions.append([boxes, mean] if handle.replicas > 1 else [boxes + mean])
         self.traffic += others + 2 * shard * (handle.replicas - 1) // handle.replicas
 
@@ -255,8 +251,6 @@ class _DryRun:
         for stages in self._reductions:
             self._give(stages.pop(0))
         self._reductions = [stages for stages in self._reductions if stages]
-        self._turn ^= bool(self._batched)
-        self._batched = 0
 
     def _take(self, nbytes: int) -> Buffer:
         buffer = self._pool.take(nbytes)
