@@ -17,17 +17,19 @@ _CALL_THE_MODULE = {
     "fully_sharded_data_parallel": {"forward"},
     "methods": {"call", "as_unit_call"},
 }
-_TRACED = ("testing", "integrations", "__main__", "guards.compiled")
+_USER_CODE = ("testing", "integrations", "__main__")
+#: Traced as part of a caller's graph, but never compiled as frames of their own.
+_INLINED = "guards.compiled"
 
 
 def install() -> None:
     """Mark every function of the package's core, which must have been imported."""
     for name, module in list(sys.modules.items()):
         package, _, path = name.partition(".")
-        if package == __package__ and not path.startswith(_TRACED):
+        if package == __package__ and not path.startswith(_USER_CODE):
             for function in _functions(module, name):
                 # A frame that calls it ends its graph there, instead of tracing into it.
-                vars(function)["_torchdynamo_disable"] = True
+                vars(function)["_torchdynamo_disable"] = path != _INLINED
                 _skip(function.__code__, callees=function.__name__ not in _CALL_THE_MODULE.get(path, ()))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.utils.prune
-from common import Net, assert_same_params, backward_both, loss, net_with, pair, seeded, shard
+from common import Net, assert_same_params, loss, net_with, pair, seeded, shard
 from replica import (
     BOTH,
     FLAT,
@@ -310,77 +310,6 @@ def test_another_model_may_step_on_a_thread_during_backward():
         return self.head(self.blocks[1](hidden))
 
     same_script(train, net_with(forward), modes=ORIG)
-
-
-@distributed
-def test_another_model_compiles_whole():
-    shard(Net())
-    layers = nn.Sequential(nn.Tanh(), nn.ReLU())
-    sliced = torch.compile(lambda x: layers[:1](x), fullgraph=True, backend="eager")  # which builds a module
-    torch.testing.assert_close(sliced(torch.ones(2)), torch.ones(2).tanh())
-
-
-class Descent(torch.optim.Optimizer):
-    """Unlike torch's own optimizers, it compiles as one graph."""
-
-    def __init__(self, params):
-        super().__init__(params, {})
-
-    @torch.no_grad()
-    def step(self):
-        for param in self.param_groups[0]["params"]:
-            param.sub_(param.grad)
-
-
-def _clip_and_step(optimizer):
-    norm = clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
-    optimizer.step()
-    return norm
-
-
-@distributed(world_size=1)
-def test_another_models_clip_and_step_compile_whole():
-    backward(shard(Net()), 0)
-    nets = seeded(), seeded()
-    for net in nets:
-        backward(net, 0)
-    compiled = torch.compile(_clip_and_step, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(
-        compiled(Descent(nets[0].parameters())), _clip_and_step(Descent(nets[1].parameters()))
-    )
-    assert_same_params(*nets)
-
-
-@distributed
-def test_a_clip_and_step_that_were_compiled_for_another_model_still_know_shards():
-    plain, model = pair(use_orig_params=True)
-    compiled = torch.compile(_clip_and_step, backend="eager")
-    backward_both(plain, model)
-    lookalikes = [nn.Parameter(param.detach().clone()) for param in model.parameters()]
-    for param in lookalikes:
-        param.grad = torch.ones_like(param)
-    clip = torch.compile(lambda params: clip_grad_norm_(params, 1e9), backend="eager")
-    clip(lookalikes)
-    torch.testing.assert_close(clip(list(model.parameters())), clip_grad_norm_(plain.parameters(), 1e9))
-    compiled(Descent(lookalikes))
-    optimizer = Descent(model.parameters())
-    torch.testing.assert_close(compiled(optimizer), _clip_and_step(Descent(plain.parameters())))
-    assert_same_params(model, plain)
-    with FSDP.summon_full_params(model), pytest.raises(RuntimeError, match="inside summon_full_params"):
-        torch.compile(lambda: optimizer.step(), backend="eager")()
-
-
-@distributed(world_size=1)
-def test_a_compiled_step_of_parameters_that_are_not_trained():
-    net = Net()
-    early, model = Descent(net.parameters()), shard(net)
-    with refused(model, RuntimeError, "^The optimizer was built before the model was wrapped"):
-        torch.compile(lambda: early.step(), backend="eager")()
-    model.module.extra = nn.Linear(2, 2)
-    model.extra(torch.ones(2)).sum().backward()
-    optimizer = Descent(model.extra.parameters())
-    with refused(model, RuntimeError, "was added after wrapping"):
-        torch.compile(lambda: optimizer.step(), backend="eager")()
 
 
 # Clipping

@@ -125,7 +125,9 @@ def estimate(
         parameters=sum(handle.stored for handle in handles.values()) + sum(param.nbytes for param in ignored),
         gradients=sum(handle.grad for handle in trained) + ignored_grads,
         optimizer_state=round(state_copies * (sum(handle.stored for handle in trained) + ignored_grads)),
-        buffers=run.held() + _shared_buffers(list(handles.values())) + sum(buffer.nbytes for buffer in model.buffers()),
+        buffers=run.held()
+        + _shared_buffers(list(handles.values()))
+        + sum(buffer.nbytes for buffer in model.buffers()),
         offloaded=round(sum(h.stored + h.trains * (h.grad + state_copies * h.stored) for h in offloaded)),
         backward=run.whole_gradients,
         traffic=run.traffic,
