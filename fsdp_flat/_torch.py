@@ -35,6 +35,9 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 #: Autograd numbers the nodes that a thread makes.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+#: `saved_tensors_hooks`, without an object and its three calls.
+push_saved_tensor_hooks: Callable[..., None] = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 _NO_LABEL = contextlib.nullcontext()
@@ -42,6 +45,11 @@ _NO_LABEL = contextlib.nullcontext()
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the walk over its arguments that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

@@ -31,6 +31,7 @@ class Capture:
         #: Whether the call has saved anything for backward.
         self.saved = False
         self._by_storage: dict[int, Use] = {}
+        self._pooled = False
         outer = _torch.saved_tensor_hooks()
         enclosing = getattr(outer and outer[0], "__self__", None)
         #: Someone else's hooks around this call, such as a checkpoint's.
@@ -39,30 +40,29 @@ class Capture:
 
     def weights(self) -> list[Sequence[torch.Tensor]]:
         """For each use, the tensors that forward computes with. Their gradients come back here."""
-        views, hooked = [], False
+        weights: list[Sequence[torch.Tensor]] = []
         inputs: list[torch.Tensor] = []
+        hooked = False
         for use in self.call.uses:
-            views.append(use.handle.views())
-            self._by_storage[_torch.storage_id(views[-1][0])] = use
+            handle = use.handle
+            weights.append(plain_weights(handle.views()))
+            assert handle.gather is not None
+            self._by_storage[handle.gather.buffer.id] = use
+            self._pooled |= handle.gather.pooled
             if True in use.trainable:
-                has_hooks = _has_hooks(use.handle)
-                inputs += _inputs_around_hooks(use.handle) if has_hooks else use.handle.params
+                has_hooks = _has_hooks(handle)
+                inputs += _inputs_around_hooks(handle) if has_hooks else handle.params
                 hooked |= has_hooks
-        if not inputs:
-            return [plain_weights(each) for each in views]
-        flat = iter(_Weights.apply(self, views, *inputs))
-        weights: list[Sequence[torch.Tensor]] = [list(itertools.islice(flat, len(each))) for each in views]
+        if inputs:
+            _join_graph(self, weights, *inputs)
         for use, each in zip(self.call.uses, weights, strict=True) if hooked else ():
             _forward_hooks(use.handle, each)
         return weights
 
-    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+    def hooks(self) -> _torch.SavedTensorHooks:
         if self._outer is not None:
-            return torch.autograd.graph.saved_tensors_hooks(self._pack_outer, self._unpack_outer)
-        pooled = any(use.handle.gather and use.handle.gather.pooled for use in self.call.uses)
-        return torch.autograd.graph.saved_tensors_hooks(
-            self._pack_pooled if pooled else self._pack, self._unpack
-        )
+            return self._pack_outer, self._unpack_outer
+        return self._pack_pooled if self._pooled else self._pack, self._unpack
 
     def watch_output(self, output: Any) -> None:
         """One more sign of the call, for a checkpoint whose inputs are keywords or in a closure."""
@@ -131,19 +131,19 @@ class _Weights(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, capture: Capture, views: list[list[torch.Tensor]], *params: torch.Tensor) -> Any:
+    def forward(ctx: Any, capture: Capture, weights: list[list[torch.Tensor]], *params: torch.Tensor) -> Any:
+        """Autograd makes the very objects that are returned into this node's outputs."""
         ctx.capture = capture
         ctx.set_materialize_grads(False)
-        weights: list[torch.Tensor] = []
+        outputs: list[torch.Tensor] = []
         frozen: list[torch.Tensor] = []
-        for use, each in zip(capture.call.uses, views, strict=True):
-            made = plain_weights(each)
-            weights += made
+        for use, each in zip(capture.call.uses, weights, strict=True):
+            outputs += each
             if False in use.trainable:
-                frozen += [weight for weight, trains in zip(made, use.trainable, strict=True) if not trains]
+                frozen += itertools.compress(each, map(operator.not_, use.trainable))
         if frozen:
             ctx.mark_non_differentiable(*frozen)
-        return tuple(weights)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
@@ -168,6 +168,9 @@ class _Weights(torch.autograd.Function):
                 found.append((handle, mine))
         capture.listener.deliver(capture.tape, capture.call, found)
         return (None,) * (2 + len(wanted))
+
+
+_join_graph = _torch.direct_apply(_Weights)
 
 
 def plain_weights(views: Sequence[torch.Tensor]) -> list[torch.Tensor]:

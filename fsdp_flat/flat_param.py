@@ -1,6 +1,7 @@
 """`FlatParamHandle`: one flat parameter, its shard, and its gathered copy."""
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from .topology import Topology
 from .weight import WRITE_CURE, Weight
 
 _HANDLES: "weakref.WeakValueDictionary[int, FlatParamHandle]" = weakref.WeakValueDictionary()
+_ADDRESS, _REQUIRES_GRAD = operator.methodcaller("data_ptr"), operator.attrgetter("requires_grad")
 
 
 def handle_of(param: torch.Tensor) -> "FlatParamHandle | None":
@@ -95,10 +97,6 @@ class FlatParamHandle:
     # The shard
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.shard.local.dtype
-
-    @property
     def flat_param(self) -> nn.Parameter:
         """This rank's shard as one parameter. With `use_orig_params` it has no gradient."""
         return FlatParameter(self.shard.local.data, False) if self.use_orig_params else self.params[0]
@@ -127,8 +125,7 @@ class FlatParamHandle:
             self._take_replaced_params(bindings)
         if bindings is not None and bindings.casts:
             bindings.check_casts(self.params[0].dtype)
-        addresses = [param.data_ptr() for param in self.params]
-        return addresses != self._addresses or self.params[0].dtype != self.dtype
+        return list(map(_ADDRESS, self.params)) != self._addresses or self.params[0].dtype != self.dtype
 
     def pieces(self) -> list[torch.Tensor]:
         """This rank's piece of each original, wherever it lies now. Writing one changes the model."""
@@ -168,10 +165,11 @@ class FlatParamHandle:
 
     def _point_at_shard(self) -> None:
         local = self.shard.local
+        self.dtype = local.dtype
         views = self.cut.own.views(local) if self.use_orig_params else [local]
         for param, view in zip(self.params, views, strict=True):
             param.data = view
-        self._addresses = [param.data_ptr() for param in self.params]
+        self._addresses = list(map(_ADDRESS, self.params))
 
     def _take_replaced_params(self, bindings: Bindings) -> None:
         if not self.use_orig_params and bindings.tidy():
@@ -230,13 +228,15 @@ class FlatParamHandle:
         if self.gather is None or self.gather.dtype != dtype:
             self.reshard()
             with _torch.profiler_label("gather", self.label):
-                self.gather = self.transport.gather(self.shard, dtype, self.label)
+                resident = self.shard.resident.get(dtype)
+                self.gather = resident or self.transport.gather(self.shard, dtype, self.label)
         return self.gather
 
     def reshard(self) -> None:
         """Give up the gathered copy, if there is one."""
-        if self.gather is not None:
-            self.detach_gather()()
+        gather, self.gather = self.gather, None
+        if gather is not None:
+            gather.release()
 
     def detach_gather(self) -> Pending:
         """Forget the gathered copy now. The call returned waits for it and gives it back."""
@@ -246,8 +246,7 @@ class FlatParamHandle:
     def views(self) -> list[torch.Tensor]:
         """Wait for the gathered copy, and return each original's view of it."""
         assert self.gather is not None
-        with _torch.profiler_label("wait", self.label):
-            return self.gather.wait().views(self.cut.whole, self.gather.dtype)
+        return self.gather.wait().views(self.cut.whole, self.gather.dtype)
 
     def leaves(self, trainable: tuple[bool, ...]) -> list[torch.Tensor]:
         """Weights that collect gradients themselves, for code that is recomputed in backward."""
@@ -266,7 +265,7 @@ class FlatParamHandle:
     def trainable(self) -> tuple[bool, ...]:
         """For each original, whether it takes a gradient now."""
         if self.use_orig_params:
-            return tuple([param.requires_grad for param in self.params])
+            return tuple(map(_REQUIRES_GRAD, self.params))
         return (self.params[0].requires_grad,) * len(self.originals)
 
     def bind(self, weights: Sequence[torch.Tensor]) -> None:

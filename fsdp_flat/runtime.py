@@ -31,7 +31,7 @@ class Frame:
         self.unit, self.running, self.inputs = unit, running, inputs
         self.handles: list[FlatParamHandle] = []
         self.capture: Capture | None = None
-        self.hooks: torch.autograd.graph.saved_tensors_hooks | None = None
+        self.hooked = False
         self.summoned: list[tuple[Any, Any]] = []
 
 
@@ -99,13 +99,13 @@ class Runtime:
     def exit(self, frame: Frame, failed: bool = False, output: Any = None) -> None:
         running, capture = frame.running, frame.capture
         running.depth -= 1
-        if frame.hooks is not None:
-            frame.hooks.__exit__()
+        if frame.hooked:
+            _torch.pop_saved_tensor_hooks()
         for bindings, shown in frame.summoned:
             bindings.show(shown)
-        errors = [handle.unbind() for handle in frame.handles]
-        error = next(filter(None, errors), None)
+        error = None
         for handle in frame.handles:
+            error = handle.unbind() or error
             handle.holders -= 1
         if capture is not None:
             call = capture.call
@@ -135,37 +135,38 @@ class Runtime:
 
     def _bind(self, frame: Frame) -> None:
         unit, running, full_precision = frame.unit, frame.running, frame.unit.full_precision
-        # A handle that is bound already belongs to an enclosing call, to backward or to a summon.
-        handles = [handle for handle in unit.handles if not handle.bound]
+        handles, summoned = [], []
+        for handle in unit.handles:
+            if not handle.bound:  # or else it belongs to an enclosing call, to backward or to a summon
+                handles.append(handle)
+            if handle.summoned:
+                summoned.append(handle)
         if not running.opened.issuperset(handles) or (running.depth == 1 and running is self._forward):
             running.open(unit.family, unit.label)
         for handle in handles:
             handle.holders += 1
             handle.gradient.calls += running.trains
             frame.handles.append(handle)
-            running.join(handle.transport)
             dtype = handle.compute_dtype(full_precision)
             changed = "" if dtype is handle.wrapped_dtype else f" in {dtype}"
             handle.transport.channel.note(f"ran {unit.label}{changed}")
             running.unshard(handle, dtype)
         if handles and unit.lookahead:
             self._prefetch(running, unit)
-        summoned = [handle for handle in unit.handles if handle.summoned]
         lowered = not (full_precision or summoned)
         if lowered:
             unit.buffers.lower()
         else:
             unit.buffers.restore()
         if torch.is_grad_enabled():
-            frame.summoned = [_refuse_backward(handle) for handle in summoned]
+            frame.summoned += map(_refuse_backward, summoned)
             for handle in handles:
                 handle.gradient.full_precision = full_precision
             running.tape = running.tape or Tape(running.opened, unit.family)
             frame.capture = self._capture(running.tape, unit, handles, lowered)
             weights = frame.capture.weights()
-            hooks = frame.capture.hooks()
-            hooks.__enter__()
-            frame.hooks = hooks
+            _torch.push_saved_tensor_hooks(*frame.capture.hooks())
+            frame.hooked = True
         elif torch.is_inference_mode_enabled():
             weights = [plain_weights(handle.views()) for handle in handles]
         else:

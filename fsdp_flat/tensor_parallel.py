@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import materialize
+from . import _torch, materialize
 from .bindings import Bindings
 from .capture import Capture
 from .comm import Group, group_for
@@ -238,12 +238,12 @@ def _carry(dressed: Any, plain: torch.Tensor) -> None:
 class BlockCapture(Capture):
     """Saves the block of a `DTensor` weight as any other weight is saved: without its memory."""
 
-    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+    def hooks(self) -> _torch.SavedTensorHooks:
         hooks = super().hooks()
         if self._outer is not None:
             return hooks
-        self._pack_name = hooks.pack_hook.__name__  # the bound method would make a cycle
-        return torch.autograd.graph.saved_tensors_hooks(self._pack_block, self._unpack_block)
+        self._pack_name = hooks[0].__name__  # the bound method would make a cycle
+        return self._pack_block, self._unpack_block
 
     def _pack_block(self, tensor: torch.Tensor) -> Any:
         is_weight = _is_dtensor(tensor) and self._use_of(_local(tensor)) is not None

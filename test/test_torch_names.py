@@ -91,10 +91,25 @@ def test_the_callback_follows_a_backward_that_succeeds():
 
 
 def test_the_innermost_saved_tensor_hooks():
-    hooks = torch.autograd.graph.saved_tensors_hooks
     assert _torch.saved_tensor_hooks() is None
-    with hooks(min, max), hooks(abs, repr):
+    with torch.autograd.graph.saved_tensors_hooks(min, max):
+        _torch.push_saved_tensor_hooks(abs, repr)
         assert _torch.saved_tensor_hooks() == (abs, repr)
+        _torch.pop_saved_tensor_hooks()
+        assert _torch.saved_tensor_hooks() == (min, max)
+
+
+def test_a_function_gives_its_node_to_the_objects_that_it_returns():
+    class Adopt(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, tensors, param):
+            ctx.mark_non_differentiable(tensors[0])
+            return tuple(tensors)
+
+    frozen, trained = tensors = [torch.ones(1), torch.ones(2)]
+    _torch.direct_apply(Adopt)(tensors, torch.ones(1, requires_grad=True))
+    assert not frozen.requires_grad
+    assert (trained.grad_fn.name(), trained.output_nr) == ("AdoptBackward", 1)
 
 
 def test_a_storage_has_an_identity_and_counts_its_tensors():

@@ -29,24 +29,22 @@ class _SharedShard(Shard):
     casts: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
 
 
-class _Guarded(Buffer):
-    """What forward reads. A write to it stays in this process, until `heal` undoes it."""
+class _Guarded(Gather):
+    """What forward reads. A write to it stays in this process, and is undone before the next use."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        super().__init__(storage)
-        self._clean_version = self.memory._version
+    def __init__(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> None:
+        super().__init__(Buffer(storage), dtype)
+        self._clean_version = self.buffer.memory._version
 
-    def heal(self) -> None:
-        if self.memory._version != self._clean_version:
-            forget_writes(self.memory)
-            self._clean_version = self.memory._version
-
-
-class _Resident(Gather):
-    buffer: _Guarded
+    def wait(self) -> Buffer:
+        memory = self.buffer.memory
+        if memory._version != self._clean_version:
+            forget_writes(memory)
+            self._clean_version = memory._version
+        return self.buffer
 
     def release(self) -> None:
-        self.buffer.heal()  # at once, because a page may hold other units' weights too
+        self.wait()  # at once, because a page may hold other units' weights too
 
 
 class _Slots:
@@ -145,14 +143,14 @@ class ShmTransport(Transport):
         else:
             prefault(local)
             Buffer(local.untyped_storage()).fill(cut.own, dtype, pieces, already_cut=True)
-        return _SharedShard(cut, local, offload, {dtype: _Guarded(region.guarded)})
+        return _SharedShard(cut, local, offload, {dtype: _Guarded(region.guarded, dtype)})
 
     def publish(self, shard: Shard, dtype: torch.dtype) -> None:
         assert isinstance(shard, _SharedShard)
         if dtype not in shard.resident:
             local, region = self._share(shard.cut, dtype)
             prefault(local)
-            shard.casts[dtype], shard.resident[dtype] = local, _Guarded(region.guarded)
+            shard.casts[dtype], shard.resident[dtype] = local, _Guarded(region.guarded, dtype)
         if dtype in shard.casts:
             shard.casts[dtype].copy_(shard.local)
 
@@ -168,12 +166,9 @@ class ShmTransport(Transport):
         return bits
 
     def gather(self, shard: Shard, dtype: torch.dtype, unit: str) -> Gather:
-        if dtype not in shard.resident:  # the shard was replaced between a forward and its backward
-            self.publish(shard, dtype)
-            self.open(f"cast {unit}")
-        gather = _Resident(shard.resident[dtype], dtype, None, None)
-        gather.buffer.heal()
-        return gather
+        self.publish(shard, dtype)  # the shard was replaced between a forward and its backward
+        self.open(f"cast {unit}")
+        return shard.resident[dtype]
 
     @contextlib.contextmanager
     def assemble(

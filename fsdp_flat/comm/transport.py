@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from .. import _torch
 from ..layout import Cut
 from ..pool import Buffer, Pool
 from ..streams import Event, Lane
@@ -27,32 +28,45 @@ class Shard:
     local: torch.Tensor
     offloaded: bool
     #: Whole flat parameters, by dtype, that can be read where they lie.
-    resident: dict[torch.dtype, Buffer] = field(default_factory=dict)
+    resident: dict[torch.dtype, "Gather"] = field(default_factory=dict)
 
 
 class Gather:
-    """A whole flat parameter that is here, or on its way."""
+    """A whole flat parameter, where the parameters always lie."""
 
-    def __init__(
-        self, buffer: Buffer, dtype: torch.dtype, pool: Pool | None, pending: Pending | None
-    ) -> None:
+    #: Whether the memory is only lent.
+    pooled = False
+
+    def __init__(self, buffer: Buffer, dtype: torch.dtype) -> None:
         self.buffer, self.dtype = buffer, dtype
-        self._pool, self._pending = pool, pending
-        #: Whether the memory is lent, rather than where the parameters always lie.
-        self.pooled = pool is not None
 
     def wait(self) -> Buffer:
         """Let the compute stream read the buffer."""
-        if self._pending is not None and self._pool is not None:
-            self._pool.streams.wait(self._pending())
+        return self.buffer
+
+    def release(self) -> None:
+        """The unit is done with it for now."""
+
+
+class _Pooled(Gather):
+    """A whole flat parameter that is in a buffer of the pool, or on its way there."""
+
+    pooled = True
+
+    def __init__(self, buffer: Buffer, dtype: torch.dtype, pool: Pool, pending: Pending, unit: str) -> None:
+        self.buffer, self.dtype, self._pool, self._unit = buffer, dtype, pool, unit
+        self._pending: Pending | None = pending
+
+    def wait(self) -> Buffer:
+        if self._pending is not None:
+            with _torch.profiler_label("wait", self._unit):
+                self._pool.streams.wait(self._pending())
             self._pending = None
         return self.buffer
 
     def release(self) -> None:
         # Even a gather that nothing used is waited for: it reads the shard, which may change next.
-        self.wait()
-        if self._pool is not None:
-            self._pool.give(self.buffer, self._pool.streams.record())
+        self._pool.give(self.wait(), self._pool.streams.record())
 
 
 class Transport:
@@ -128,7 +142,7 @@ class Transport:
         self._last_upload = None
 
     def gather(self, shard: Shard, dtype: torch.dtype, unit: str) -> Gather:
-        """Start to assemble the whole flat parameter in `dtype`."""
+        """Start to assemble the whole flat parameter in a `dtype` in which it is not resident."""
         cut, streams = shard.cut, self.streams
         lane = Lane.UPLOAD if shard.offloaded else Lane.GATHER
         buffer = self.pool.take(cut.whole.numel * dtype.itemsize, lane)
@@ -137,7 +151,7 @@ class Transport:
         uploaded = streams.record(lane) if shard.offloaded else None
         self._last_upload = uploaded or self._last_upload
         pending = self._all_gather(buffer, cut.own.numel * dtype.itemsize, uploaded, f"gathered {unit}")
-        return Gather(buffer, dtype, self.pool, pending)
+        return _Pooled(buffer, dtype, self.pool, pending, unit)
 
     @contextlib.contextmanager
     def assemble(
@@ -148,7 +162,7 @@ class Transport:
         buffer.fill(cut.own, dtype, pieces, cut.before.numel, already_cut=True)
         self.channel.agree(action)
         pending = self._all_gather(buffer, cut.own.numel * dtype.itemsize, self.streams.record(), action)
-        gather = Gather(buffer, dtype, self.pool, pending)
+        gather = _Pooled(buffer, dtype, self.pool, pending, action)
         yield gather.wait().views(cut.whole, dtype)
         gather.release()
 
