@@ -174,7 +174,7 @@ class Simulation(streams.Streams):
         else:
             reads, writes = _operands(op, args, kwargs)
         homes = {self._memory_of(tensor).home == HOST for tensor in (*reads, *writes)}
-        on_host = homes == {True} or self._allocating_on_host
+        on_host = homes == {True} if homes else self._allocating_on_host
         timeline = HOST if on_host else self._current
         # An output is new unless its memory is known. Its place may have been in use until now.
         allocates = not (op.is_view or op.overloadpacket is aten.set_ or op.namespace == "c10d")
