@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from . import materialize
-from .bindings import Placeholder
 from .flat_param import handle_of
 from .options import Options
+from .placeholder import Placeholder
 from .survey import UnitSurvey, named_modules
 from .unit import UnitModule
 

@@ -71,8 +71,6 @@ class FlatParamHandle:
             self._point_at_shard()
         for param in originals:
             param.grad = None
-        for param in self.params if group.size > 1 else ():
-            vars(param)["_fsdp_flattened"] = True  # FSDP1's mark, on which Prodigy all-reduces its totals
         _HANDLES.update({id(param): self for param in (*originals, *self.params)})
         self.gradient = Gradient(self.cut, self.params, options, topology)
         #: What construction has compared between the ranks. A call that finds otherwise tells them.
@@ -169,6 +167,8 @@ class FlatParamHandle:
         views = self.cut.own.views(local) if self.use_orig_params else [local]
         for param, view in zip(self.params, views, strict=True):
             param.data = view
+        for param in self.params if self.transport.group.size > 1 else ():
+            vars(param)["_fsdp_flattened"] = True  # FSDP1's mark, on which Prodigy all-reduces its totals
         self._addresses = list(map(_ADDRESS, self.params))
 
     def _take_replaced_params(self, bindings: Bindings) -> None:

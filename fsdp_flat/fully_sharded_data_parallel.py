@@ -29,12 +29,12 @@ from .api import (
     StateDictSettings,
     StateDictType,
 )
-from .bindings import COPY_REFUSAL
 from .checkpoint.wrapper import CheckpointMethods
 from .comm import HookTransport
 from .errors import ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
 from .integrations import model_methods
+from .placeholder import COPY_REFUSAL
 from .residency import ResidencyMethods, resharded
 from .survey import FLAT_PARAM
 from .unit import WRAPPED, Unit, handles_of, units_in, wrappers_in

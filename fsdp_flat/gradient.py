@@ -5,81 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from . import _torch
+from . import _torch, pages
 from .comm import CollectiveTransport, Transport
 from .layout import Cut
 from .options import Options
 from .pool import Buffer
 from .streams import Event, Lane
 from .topology import Topology
+from .unreduced import Unreduced, attach_grad
 
-#: A smaller gradient shard is kept even on an accelerator, as making its views again would slow the host.
+#: A smaller gradient shard is never shed, as making its views again would slow the host.
 SHED_BYTES = 2**20
-
-
-def attach_grad(param: torch.Tensor, grad: torch.Tensor) -> None:
-    """Set `param.grad`, even to a shape, dtype or device that torch's own check would refuse."""
-    if grad.shape == param.shape and grad.dtype == param.dtype and grad.device == param.device:
-        param.grad = grad
-    else:
-        param.grad = param.new_empty(()).expand(param.shape)
-        param.grad.data = grad
-
-
-class Unreduced:
-    """This rank's whole gradients, while `no_sync` holds them back.
-
-    Between backwards each is its param's `.grad`, so `zero_grad`, or whatever else is done to that,
-    acts as on a plain model's. During a backward they are off the params, to which autograd may give
-    the gradient of a piece, from a penalty in the loss.
-    """
-
-    def __init__(
-        self, flat: torch.Tensor, cut: Cut, params: list[nn.Parameter], use_orig_params: bool
-    ) -> None:
-        shard = flat[cut.before.numel : cut.before.numel + cut.own.numel]
-        #: One for each original.
-        self.views = cut.whole.views(flat)
-        #: By index, the `.grad` of each param that has one here.
-        self.grads: dict[int, torch.Tensor] = {}
-        self._params, self._world_size = params, cut.layout.world_size
-        self._wholes = self.views if use_orig_params else [flat]
-        self._pieces = cut.own.views(shard) if use_orig_params else [shard]
-        self._on_params = False
-
-    def add(self, grads: Sequence[torch.Tensor | None], used: int) -> None:
-        """Add whole gradients, one or None for each original, which belong to the params in `used`."""
-        self._take_off_params()
-        pairs = [pair for pair in zip(self.views, grads, strict=True) if pair[1] is not None]
-        if pairs:
-            torch._foreach_add_(*zip(*pairs, strict=True))
-        for index, whole in enumerate(self._wholes):
-            if used >> index & 1:
-                self.grads.setdefault(index, whole)
-
-    def put_on_params(self) -> None:
-        if not self._on_params:
-            self._take_off_params()
-            self._on_params = True
-            for index in self.grads:
-                attach_grad(self._params[index], self._wholes[index].detach())
-                self.grads[index] = self._params[index].grad  # type: ignore[assignment]
-
-    def _take_off_params(self) -> None:
-        for index, (param, whole) in enumerate(zip(self._params, self._wholes, strict=True)):
-            grad, param.grad = param.grad, None
-            if grad is not None and grad is self.grads.get(index):
-                if grad.data_ptr() != whole.data_ptr():  # its `.data` was replaced
-                    grad.data = whole.copy_(grad)
-                continue
-            if self._on_params and self.grads.pop(index, None) is not None:  # it was cleared or replaced
-                whole.zero_()
-            if grad is not None:
-                # Already averaged. Only this rank adds it, so scale it up for the average to come.
-                piece = self._pieces[index]
-                piece.add_(grad.detach().to(piece), alpha=self._world_size)
-                self.grads[index] = whole
-        self._on_params = False
+#: Fresh pages cost a CPU step some percent of its time, which only shards that add up to this are worth.
+HOST_SHED_BYTES = 2**28
 
 
 class Gradient:
@@ -113,6 +51,17 @@ class Gradient:
         #: Grows when a backward fails.
         self.attempt = 0
         self._done: Event = None
+        self._sheds = False
+
+    @staticmethod
+    def choose_shedding(gradients: Sequence["Gradient"]) -> None:
+        """Decide which of a model's gradient shards last only from backward to `zero_grad`."""
+        large = {each: each._cut.own.numel * each._dtype.itemsize for each in gradients}
+        large = {each: nbytes for each, nbytes in large.items() if nbytes >= SHED_BYTES}
+        trained = sum(nbytes for each, nbytes in large.items() if each._params[0].requires_grad)
+        worth_pages = pages.CAN_MAP and trained >= HOST_SHED_BYTES
+        for each in large:
+            each._sheds = not each._offloaded and (each._streams.caches_memory or worth_pages)
 
     def add(self, grads: Sequence[torch.Tensor | None]) -> None:
         """Take whole gradients from autograd, one or None for each original."""
@@ -208,14 +157,8 @@ class Gradient:
         self._reduced = None
 
     def shed(self) -> None:
-        """Before a forward: leave to its activations the memory of gradients that were set to None.
-
-        Not on the CPU, where fresh pages are slow and the heap would only fragment.
-        """
-        reduced = self._reduced
-        if reduced is None or reduced.nbytes < SHED_BYTES or not self._streams.caches_memory:
-            return
-        if not (self._offloaded or self._began or reduced.outside_users()):
+        """Before a forward: leave to its activations the memory of gradients that were set to None."""
+        if self._sheds and self._reduced is not None and not (self._began or self._reduced.outside_users()):
             self.free()
 
     def in_one_piece(self) -> torch.Tensor | None:
@@ -293,12 +236,15 @@ class Gradient:
                 if stale:
                     torch._foreach_zero_(stale)
                 return True
-        device = torch.device("cpu") if self._offloaded else self._pool.device
-        self._reduced = Buffer.allocate(
-            self._cut.own.numel * dtype.itemsize, device, pinned=device != self._pool.device
-        )
-        self._dtype = dtype
+        self._reduced, self._dtype = self._allocate(self._cut.own.numel * dtype.itemsize), dtype
         return False
+
+    def _allocate(self, nbytes: int) -> Buffer:
+        # A follower frees each shard before the next is made, so the heap serves it without fresh pages.
+        if self._sheds and not self._streams.caches_memory and self.follower is None:
+            return Buffer(pages.MAPPER.map(nbytes).untyped_storage())
+        device = torch.device("cpu") if self._offloaded else self._pool.device
+        return Buffer.allocate(nbytes, device, pinned=device != self._pool.device)
 
     def _deposit(self, mean: torch.Tensor, adding: bool, ready: Event, lane: Lane) -> Event:
         """Put the result of the last reduction into `_reduced`."""

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _torch, bindings
 from .flat_param import FlatParamHandle, handle_of
+from .placeholder import describes, operation_name
 from .unit import modules_in
 from .watching import computing
 from .weight import Weight
@@ -109,7 +110,7 @@ class _KeptView(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if computing() and not bindings.describes(bindings.operation_name(func)):
+        if computing() and not describes(operation_name(func)):
             args, kwargs = tree_map_only(cls, cls._renewed, (args, kwargs))
         with _torch.without_torch_function():
             return func(*args, **kwargs)

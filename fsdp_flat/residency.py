@@ -15,10 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _torch
 from .flat_param import FlatParamHandle, handle_of
-from .gradient import attach_grad
 from .runtime import RUNTIME
 from .summon import check_at_rest, summon
 from .unit import UnitModule, wrappers_in
+from .unreduced import attach_grad
 
 _CPU = torch.device("cpu")
 #: The handles that `unshard` has summoned.

@@ -11,9 +11,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _torch
 from .flat_param import FlatParamHandle
-from .gradient import attach_grad
 from .runtime import RUNTIME
 from .unit import Unit, handles_of
+from .unreduced import attach_grad
 
 _CPU = torch.device("cpu")
 #: The summoned handles whose whole gradients are shown too.

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from .flat_param import FlatParamHandle
+from .gradient import Gradient
 from .options import Options
 from .overrides import unit_modules
 from .precision import Buffers
@@ -35,6 +36,7 @@ class Unit:
         self.family: list[FlatParamHandle] = list(
             dict.fromkeys([*self.handles, *(h for child in children for h in child.family)])
         )
+        Gradient.choose_shedding([handle.gradient for handle in self.family])
         self.is_root = True
         self.label = ""
         self._successors: dict[bool, tuple[weakref.ref[Unit], int]] = {}

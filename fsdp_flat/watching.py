@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 from . import _torch, bindings
 from .errors import ShardedError
 from .flat_param import FlatParamHandle, handle_of
+from .placeholder import access, asks_type, describes, operation_name
 from .runtime import RUNTIME
 from .unit import Unit
 
@@ -46,13 +47,12 @@ class Watch:
         self.met: weakref.WeakSet[FlatParamHandle] = weakref.WeakSet()
         #: Weights that were gathered outside their unit's call, with their version at that time.
         self.lent: dict[tuple[FlatParamHandle, bool, bool], tuple[list[Any], int]] = {}
-        self._units: weakref.WeakKeyDictionary[FlatParamHandle, weakref.ref[Unit]] = (
-            weakref.WeakKeyDictionary()
-        )
 
     def enrol(self, units: Iterable[Unit]) -> None:
-        bindings.LENDERS[:] = [self.lend]
-        self._units.update({handle: weakref.ref(unit) for unit in units for handle in unit.own})
+        for unit in units:
+            for handle in unit.own:
+                if shown := handle.bindings():
+                    shown.lend = functools.partial(self._lend, weakref.ref(unit))
 
     def start(self, handles: Iterable[FlatParamHandle]) -> None:
         for handle in handles:
@@ -79,10 +79,9 @@ class Watch:
             (key[0] for key, (weights, version) in lent.items() if weights[0]._version != version), None
         )
 
-    def lend(self, wanted: bindings.Bindings) -> list[Any] | None:
+    def _lend(self, holder: "weakref.ref[Unit]", wanted: bindings.Bindings) -> list[Any] | None:
         """The weights of a unit that is not running, from a call of it that does nothing else."""
-        handle = wanted.owner
-        unit = self._units[handle]() if handle in self._units else None
+        handle, unit = wanted.owner, holder()
         if unit is None or not computing() or _torch.in_func_transform():
             return None
         key = handle, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -113,17 +112,17 @@ class _Watched:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _MEANS_PIECES.match(sys._getframe(1).f_globals.get("__name__", "")):
-            name, forward = bindings.operation_name(func), computing()
+            name, forward = operation_name(func), computing()
             if forward and name in _OF_THE_SHAPE:
                 args = (_shaped_whole(args[0]), *args[1:]) if args else args
             elif (
                 (forward or bindings.RESCUERS)
-                and not (bindings.describes(name) or _gives_its_type(name, args, kwargs))
+                and not (describes(name) or _gives_its_type(name, args, kwargs))
                 and not (_IN_A_FORWARD if forward else _IN_A_METHOD).fullmatch(name)
             ):
                 args, kwargs = tree_map_only(_Watched, _whole, (args, kwargs))
                 if name.startswith("."):
-                    return bindings.access(name, *args)
+                    return access(name, *args)
         return cls._unwatched.__torch_function__(func, types, args, kwargs)
 
 
@@ -131,7 +130,7 @@ def _gives_its_type(name: str, args: Any, kwargs: Any) -> bool:
     """As in `x.to(next(self.parameters()))`, which any piece serves."""
     if name in ("to", "type_as"):
         return not isinstance(args[0], _Watched)
-    return name == "result_type" or bindings.asks_type(name, args, kwargs)
+    return name == "result_type" or asks_type(name, args, kwargs)
 
 
 @functools.cache

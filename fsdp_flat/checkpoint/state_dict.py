@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..gradient import attach_grad
 from ..survey import named_modules
+from ..unreduced import attach_grad
 from . import loading, optimizer_loading, scattering
 from .model import saving
 from .names import Names, uncompiled

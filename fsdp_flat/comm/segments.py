@@ -7,9 +7,6 @@ kernel frees it with its last mapping, however the processes end.
 
 import collections
 import contextlib
-import ctypes
-import functools
-import mmap
 import os
 import secrets
 import sys
@@ -28,7 +25,6 @@ _SMALL_SEGMENT = 4 * 2**20
 #: The kernel lets one process at a time write to a file, so this many ranks can fill reserved segments.
 WRITERS = 2
 _CACHE_LINE = 64
-_MADV_POPULATE_WRITE = 23
 
 
 class Region(NamedTuple):
@@ -56,28 +52,6 @@ class Region(NamedTuple):
 
 def rounded(nbytes: int) -> int:
     return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
-
-
-def forget_writes(guarded: torch.Tensor) -> None:
-    """Drop the private pages under a guarded mapping, so that it shows the shared bytes again."""
-    if not _advise(guarded, mmap.MADV_DONTNEED):
-        raise OSError(ctypes.get_errno(), "cannot drop the private pages of a shared segment")
-
-
-def prefault(tensor: torch.Tensor) -> None:
-    """Get the pages of a tensor that is about to be written in one call, not one fault each."""
-    _advise(tensor, _MADV_POPULATE_WRITE)  # a hint, which kernels before 5.14 refuse
-
-
-def _advise(tensor: torch.Tensor, advice: int) -> bool:
-    skew = tensor.data_ptr() % mmap.PAGESIZE
-    start, length = ctypes.c_void_p(tensor.data_ptr() - skew), ctypes.c_size_t(tensor.nbytes + skew)
-    return not _libc().madvise(start, length, advice)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
 
 
 class Segments:

@@ -13,10 +13,11 @@ import torch
 
 from ..errors import OutOfStepError
 from ..layout import Cut
+from ..pages import forget_writes, prefault
 from ..pool import Buffer, Pool
 from .channel import Channel, Round
 from .group import Group
-from .segments import WRITERS, Region, Segments, forget_writes, prefault, rounded
+from .segments import WRITERS, Region, Segments, rounded
 from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, fill_outbox, start_average
 
 #: A batch this large waits for the one before to be read, which costs less than a second slot is worth.

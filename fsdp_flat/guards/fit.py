@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from .. import tensor_parallel
-from ..bindings import Placeholder
 from ..comm.channel import Channel
 from ..flat_param import FlatParameter, FlatParamHandle, handle_of
+from ..placeholder import Placeholder
 from ..sharded_grad_scaler import ShardedGradScaler
 from ..summon import DISMISSED
 from ..unit import modules_in

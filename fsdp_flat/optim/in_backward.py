@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from .. import _torch
-from ..bindings import describes, operation_name
 from ..flat_param import FlatParamHandle, handle_of
 from ..guards.elementwise import bare_step
 from ..guards.fit import check_fit, params_of
+from ..placeholder import describes, operation_name
 from ..runtime import RUNTIME
 from ..unit import handles_of, units_in
 from .whole import WholeOptimizer

@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..bindings import COPY_REFUSAL
 from ..clip import check_reduced
 from ..errors import RankError, ShardedError
 from ..flat_param import handle_of
-from ..gradient import attach_grad
+from ..placeholder import COPY_REFUSAL
+from ..unreduced import attach_grad
 from .owners import Seat, Seating, collect, spread
 from .trial import check_independent
 
