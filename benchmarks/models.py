@@ -88,7 +88,8 @@ class Residual(nn.Module):
         self.second_norm = nn.BatchNorm2d(channels)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.relu(x + self.second_norm(self.second(F.relu(self.first_norm(self.first(x))))))
+        # With ReLU, rounding alone soon moves the loss by more than the benchmark lets contenders differ.
+        return F.silu(x + self.second_norm(self.second(F.silu(self.first_norm(self.first(x))))))
 
 
 class ConvNet(nn.Module):
@@ -127,6 +128,32 @@ class Llama(nn.Module):
 
     def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(self.model(inputs, use_cache=False).logits.flatten(0, 1), targets.flatten())
+
+
+class T5(nn.Module):
+    def __init__(self) -> None:
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        super().__init__()
+        sizes = {"vocab_size": 4096, "d_model": 256, "d_ff": 1024, "num_layers": 4, "num_heads": 4}
+        config = T5Config(**sizes, dropout_rate=0.0, feed_forward_proj="gated-gelu", decoder_start_token_id=0)
+        self.model = T5ForConditionalGeneration(config)
+
+    def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return self.model(inputs, labels=targets.contiguous()).loss
+
+
+class MLP(nn.Module):
+    """So few rows that moving the gradients counts for as much as it can."""
+
+    def __init__(self, layers: int = 6, width: int = 2048) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return x.square().mean()
 
 
 def text(vocabulary: int, tokens: int, generator: torch.Generator) -> Batch:
@@ -177,6 +204,18 @@ MODELS: dict[str, Workload] = {
         Llama,
         partial(text, 8192, 128),
         ("LlamaDecoderLayer",),
+    ),
+    "t5": Workload(
+        "T5 from transformers, 4 + 4 layers, width 256, 64 tokens a rank",
+        T5,
+        partial(text, 4096, 64),
+        ("T5Block",),
+    ),
+    "mlp": Workload(
+        "MLP, 6 layers, width 2048, 32 rows a rank",
+        MLP,
+        lambda generator: (torch.randn(32, 2048, generator=generator),),
+        ("Linear",),
     ),
     # For memory, and for growth: "gpt-120x160" and "gpt-12x512" are each ten times "gpt-12x160".
     "gpt-16x1024": gpt(layers=16, width=1024, vocabulary=4096, tokens=128),
