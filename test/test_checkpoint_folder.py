@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import random
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -134,6 +135,29 @@ def test_damage_inside_a_file_is_noticed(tmp_path):
 
 
 @distributed
+def test_a_full_disk_on_one_rank_raises_on_all_and_keeps_the_last_save(tmp_path):
+    pair = trained(Net)
+    save_checkpoint(tmp_path, *pair, extra="first")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]) if dist.get_rank() else limits)
+    with pytest.raises(RuntimeError, match=r"Cannot write .* on rank 1"):
+        save_checkpoint(tmp_path, *pair, extra="second")
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert load_checkpoint(tmp_path, *pair) == "first"
+    assert len(list(tmp_path.glob("shards-*"))) == 1
+
+
+@distributed
+def test_replicas_share_the_writing_and_write_each_block_once(tmp_path):
+    model = FSDP(
+        nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4))),
+        sharding_strategy=ShardingStrategy.NO_SHARD,
+    )
+    save_checkpoint(tmp_path, model)
+    assert [path.stat().st_size >> 20 for path in tmp_path.glob("*/*.distcp")] == [2, 2]
+
+
+@distributed
 def test_the_wrong_optimizer_is_refused(tmp_path):
     (model, optimizer), (_, another) = trained(Net), trained(Net)
     for call in save_checkpoint, load_checkpoint:
@@ -223,17 +247,21 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(victim, tmp_path):
             touches = event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir") and str(
                 folder
             ) in str(args[0])
-            if (touches or event == "halfway") and dist.get_rank() == victim and next(steps) == moment:
+            if (touches or event == "writing") and dist.get_rank() == victim and next(steps) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         def halfway(*args, writes=itertools.count(), save=torch.save):  # noqa: B008
             save(*args)
             if next(writes) == 20:
-                sys.audit("halfway", "")
+                sys.audit("writing", "")
+
+        def unsynced(descriptor, sync=os.fsync):
+            sys.audit("writing", "")
+            sync(descriptor)
 
         dist.barrier()
         sys.addaudithook(die)
-        torch.save = halfway
+        torch.save, os.fsync = halfway, unsynced
         try:
             save_checkpoint(folder, model, optimizer, extra=1)
         except RuntimeError:

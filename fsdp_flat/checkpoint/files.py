@@ -7,7 +7,6 @@ Importing this module imports `torch.distributed.checkpoint`, which is slow.
 """
 
 import contextlib
-import dataclasses
 import io
 import os
 import pickle
@@ -19,13 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.utils.serialization import config
-
-from ..comm import Group
+from torch.distributed.checkpoint.metadata import Metadata
 
 #: The key whose presence marks a checkpoint as written by `save_checkpoint`.
 HEADER = "fsdp_flat"
@@ -56,25 +49,6 @@ class _IndexUnpickler(pickle.Unpickler):
                 f"it refers to {module}.{name}, and no code is run from a checkpoint"
             )
         return super().find_class(module, name)
-
-
-class _Writer(dcp.FileSystemWriter):
-    """Writes the data to a subfolder, and keeps the index for `commit`, as the folder above needs it."""
-
-    index: Metadata | None = None
-
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        name = Path(self.path).name
-        places = {
-            each.index: dataclasses.replace(
-                each.storage_data, relative_path=f"{name}/{each.storage_data.relative_path}"
-            )
-            for of_rank in results
-            for each in of_rank
-        }
-        self.index = dataclasses.replace(
-            metadata, storage_data=places, storage_meta=StorageMeta(), version=CURRENT_DCP_VERSION
-        )
 
 
 def read_index(folder: Path) -> Metadata:
@@ -110,22 +84,6 @@ def begin(folder: Path, shared: bool) -> str:
             "folder."
         )
     return name
-
-
-def write(path: Path, state: dict[str, Any], group: Group) -> Metadata | None:
-    """All ranks of the group must call it. The first gets the index."""
-    writer = _Writer(path)
-    try:
-        # Under NCCL the plans travel on the current device. On the CPU this does nothing.
-        device = torch.accelerator.device_index(group.device.index)
-        with device, config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
-            dcp.save(state, storage_writer=writer, process_group=group.process_group)
-    except dcp.CheckpointException as error:  # which `except Exception` would miss
-        rank, (cause, _) = min(error.failures.items())
-        raise RuntimeError(
-            f"Cannot write {path} on rank {rank}: {cause!r}. Any earlier checkpoint is whole."
-        ) from error
-    return writer.index
 
 
 def commit(folder: Path, name: str, index: Metadata) -> None:

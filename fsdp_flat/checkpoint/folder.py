@@ -25,6 +25,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from ..collector import collector_paused
 from ..comm import Group, group_for
 from ..flat_param import FlatParamHandle
 from ..outcomes import together
@@ -40,6 +41,7 @@ from .values import Form, Kind, as_owned_value, as_value
 VERSION = 1
 
 
+@collector_paused()
 def save_checkpoint(
     folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None
 ) -> None:
@@ -54,7 +56,7 @@ def save_checkpoint(
         extra: This rank's own, such as a step number and a scheduler's state dict: anything that
             `torch.load(weights_only=True)` reads.
     """
-    from . import files  # slow to import
+    from . import files, writing  # slow to import
 
     folder, names = Path(folder), _names(model, optimizer)
     group = _group_of(names)
@@ -96,8 +98,10 @@ def save_checkpoint(
             name = files.begin(folder, shared=not spans_world(names.units))
     name = from_first([group], "named the checkpoint's subfolder", name)
     try:
-        index = files.write(folder / name, state, group)
-    except RuntimeError:
+        # Under NCCL, objects travel on the current device. On the CPU this does nothing.
+        with torch.accelerator.device_index(group.device.index):
+            index = writing.write(folder / name, state, group)
+    except Exception:
         files.discard(folder / name)
         raise
     with together([group], "finished save_checkpoint()"):
