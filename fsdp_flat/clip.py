@@ -4,7 +4,8 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -44,9 +45,8 @@ def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: f
     norm = _norm_of(collected, norm_type)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not (factor.is_cpu and factor == 1):  # on the CPU it costs nothing to look, and most steps need none
-        for each in collected:
-            for (_, device), grads in each.by_kind().items():
-                torch._foreach_mul_(grads, factor.to(device))
+        for (_, device), grads in (item for each in collected for item in each.by_kind.items()):
+            torch._foreach_mul_(grads[::-1], factor.to(device))  # the last to be read may still be in cache
     return norm
 
 
@@ -56,7 +56,7 @@ def parameters_of(model: nn.Module) -> list[nn.Parameter]:
     return [param for param in found.values() if param is not None]
 
 
-def _collect(params: Iterable[torch.Tensor], norm_type: float) -> list["_Gradients"]:
+def _collect(params: Iterable[torch.Tensor], order: float) -> list["_Gradients"]:
     RUNTIME.settle()
     by_handle: dict[FlatParamHandle | None, list[torch.Tensor]] = collections.defaultdict(list)
     for param in params:
@@ -64,71 +64,64 @@ def _collect(params: Iterable[torch.Tensor], norm_type: float) -> list["_Gradien
     by_groups: dict[tuple[Group, ...], _Gradients] = {}
     for handle, members in by_handle.items():
         groups = (handle.transport.group, *split_groups(handle)) if handle else ()
-        device = handle.topology.device if handle else members[0].device
         if groups not in by_groups:
-            by_groups[groups] = _Gradients(groups, device, norm_type)
-        by_groups[groups].add(handle, members)
-        if handle and handle.topology.replicas:  # the norm needs none of them, but all must clip alike
-            handle.topology.replicas.channel.note_once("took the norm of the gradients (clip_grad_norm_)")
+            by_groups[groups] = _Gradients(groups, handle.topology.device if handle else members[0].device)
+        by_groups[groups].add(handle, members, order)
+    # The norm needs no replica, but all must clip alike.
+    for replicas in {handle.topology.replicas for handle in by_handle if handle}:
+        if replicas:
+            replicas.channel.note_once("took the norm of the gradients (clip_grad_norm_)")
     return list(by_groups.values())
 
 
-def _norm_of(collected: list["_Gradients"], norm_type: float) -> torch.Tensor:
+def _norm_of(collected: list["_Gradients"], order: float) -> torch.Tensor:
     if not collected:
         return torch.zeros(())
     present = [grad for each in collected for grad in each.grads if grad is not None]
-    dtypes = {grad.dtype for grad in present} or {torch.float32}
-    dtype = functools.reduce(torch.promote_types, dtypes).to_real()
-    device = present[0].device if present else collected[0].device
+    dtype = functools.reduce(torch.promote_types, {grad.dtype for grad in present} or {torch.float32})
+    device = (present or collected)[0].device
     # torch takes the norm of each parameter's norm, so for order 0 it counts parameters.
-    norms = [each.norms().to(device) for each in collected]
-    return torch.linalg.vector_norm(torch.cat(norms), norm_type).to(dtype)
+    norms = [each.norms(order).to(device) for each in collected]
+    return torch.linalg.vector_norm(torch.cat(norms), order).to(dtype.to_real())
 
 
 class _Gradients:
     """The gradients that are sharded over the same groups."""
 
-    def __init__(self, groups: tuple[Group, ...], device: torch.device, order: float) -> None:
+    def __init__(self, groups: tuple[Group, ...], device: torch.device) -> None:
         self.grads: list[torch.Tensor | None] = []
-        self.device = device
-        self._groups, self._order = groups, order
-        self._dtype = torch.float32
+        #: Those that have elements, by dtype and device.
+        self.by_kind: dict[Any, list[torch.Tensor]] = collections.defaultdict(list)
+        self._groups, self.device, self._dtype = groups, device, torch.float32
         self._count = 0  # of parameters, which unlike that of `grads` is the same on all ranks
 
-    def add(self, handle: FlatParamHandle | None, params: list[torch.Tensor]) -> None:
+    def add(self, handle: FlatParamHandle | None, params: list[torch.Tensor], order: float) -> None:
         if handle is not None and (handle.summoned or handle.gradient.unreduced is not None):
             for param in params:
                 check_reduced(handle, param, "clip_grad_norm_")
-        if any(param.dtype.to_real() == torch.float64 for param in (params[:1] if handle else params)):
-            self._dtype = torch.float64
+        for param in params[:1] if handle else params:
+            if param.dtype in (torch.float64, torch.complex128):
+                self._dtype = torch.float64
         self._count += len(params)
-        self.grads += _grads_of(handle, params, padded=self._order > 0)
-
-    def by_kind(self) -> dict[tuple[torch.dtype, torch.device], list[torch.Tensor]]:
-        found = collections.defaultdict(list)
-        for grad in self.grads:
+        for grad in _grads_of(handle, params, padded=order > 0):
+            self.grads.append(grad)
             if grad is not None and grad.numel():
-                found[grad.dtype, grad.device].append(grad)
-        return found
+                self.by_kind[grad.dtype, grad.device].append(grad)
 
-    def norms(self) -> torch.Tensor:
-        """Norms over all ranks, from which the total norm follows."""
-        norms, order = self._local_norms(), self._order
+    def norms(self, order: float) -> torch.Tensor:
+        """Norms over all ranks, from which the total follows: one a rank, or for order 0 one a gradient."""
+        # A missing piece counts as the value that changes nothing.
+        blank = torch.full((), math.inf if order < 0 else 0.0, dtype=self._dtype, device=self.device)
+        if order:
+            found = [each.to(blank) for grads in self.by_kind.values() for each in _norms(grads, order)]
+            norms = torch.linalg.vector_norm(torch.cat(found) if found else blank, order).view(1)
+        else:
+            norms = torch.stack([blank if g is None else g.count_nonzero().to(blank) for g in self.grads])
         action = f"took the {order:g}-norm of {self._count} gradients (clip_grad_norm_)"
         for group in self._groups:
             everyone = group.gather_small(action, norms)
             norms = everyone.view(-1) if order else everyone.sum(0)
         return norms
-
-    def _local_norms(self) -> torch.Tensor:
-        """One norm, or for order 0 one for each gradient."""
-        order = self._order
-        # A missing piece counts as the value that changes nothing.
-        blank = torch.full((), math.inf if order < 0 else 0.0, dtype=self._dtype, device=self.device)
-        if not order:
-            return torch.stack([blank if g is None else g.count_nonzero().to(blank) for g in self.grads])
-        found = [_each_norm(grads, order).to(blank) for grads in self.by_kind().values()]
-        return torch.linalg.vector_norm(torch.cat([blank.view(1), *found]), order).view(1)
 
 
 def _grads_of(
@@ -145,16 +138,13 @@ def _grads_of(
     return [param.grad for param in params]
 
 
-def _each_norm(grads: list[torch.Tensor], order: float) -> torch.Tensor:
-    """The norms of gradients of one dtype and device, in any order."""
-    dtype, found = torch.promote_types(grads[0].dtype, torch.float32), []
-    if order == 2 and grads[0].is_cpu and grads[0].dtype == torch.float32:
+def _norms(grads: list[torch.Tensor], order: float) -> Iterator[torch.Tensor]:
+    """The norms of gradients of one dtype and device, several at a time."""
+    dtype = grads[0].dtype
+    if order == 2 and grads[0].is_cpu and dtype == torch.float32:
         # BLAS is twice as fast as torch's own norm on the CPU, and loses fewer digits.
-        if large := [
-            grad if grad.ndim == 1 else grad.ravel() for grad in grads if grad.numel() > _BLAS_NUMEL
-        ]:
-            found.append(torch.stack([grad.dot(grad) for grad in large]).sqrt())
+        if large := [g if g.ndim == 1 else g.ravel() for g in grads if g.numel() > _BLAS_NUMEL]:
+            yield torch.stack([grad.dot(grad) for grad in large]).sqrt()
         grads = [grad for grad in grads if grad.numel() <= _BLAS_NUMEL]
     if grads:
-        found.append(torch.stack(torch._foreach_norm(grads, order, dtype=dtype)))
-    return torch.cat(found)
+        yield torch.stack(torch._foreach_norm(grads, order, dtype=torch.promote_types(dtype, torch.float32)))

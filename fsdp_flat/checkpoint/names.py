@@ -10,8 +10,6 @@ from ..optim import WholeOptimizer
 from ..survey import join_names, named_modules, own_parameters
 from ..unit import handles_of, units_in
 
-_COMPILED = "_orig_mod"
-
 
 class Place(NamedTuple):
     """Where a sharded parameter lies."""
@@ -31,7 +29,7 @@ def owners_of(optimizer: Any) -> dict[int, int]:
 
 def uncompiled(name: str) -> str:
     """A name without the level that `torch.compile` adds."""
-    return name.replace(f"{_COMPILED}.", "")
+    return name.replace("_orig_mod.", "")
 
 
 class Names:

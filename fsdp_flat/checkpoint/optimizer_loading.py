@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from ..api import OptimStateKeyType
+from ..collector import collector_paused
 from ..flat_param import FlatParamHandle
 from ..outcomes import together
 from ..tensor_parallel import blocks_of
@@ -35,19 +37,25 @@ class _Given(NamedTuple):
     ranges: dict[Any, _Range]
 
 
+@collector_paused()
 def to_load(
-    names: Names, groups: list[list[torch.Tensor]], saved: Any, keys: Mapping[Any, Any] | None = None
+    names: Names,
+    groups: list[list[torch.Tensor]],
+    saved: Any,
+    optimizer: Optimizer | None,
+    keys: Mapping[Any, Any] | None = None,
 ) -> State:
     """The argument for `optimizer.load_state_dict`. All ranks must call it, and fail together.
 
-    `keys` gives the optimizer's key for each parameter, if that is not its position.
+    `keys` gives the optimizer's key for each parameter, if that is not its position. The optimizer keeps what
+    it has for parameters that are not this model's.
     """
     check_resting(names.handles, "optim_state_dict_to_load()")
     with together(groups_of(names.units), "prepared optimizer state for loading"):
         check_structure(saved)
         states = {name: state for key, state in saved["state"].items() if (name := names.canonical(key))}
-        for name, found in states.items():
-            if (place := names.place(name)) and blocks_of(place.handle):
+        for name, found in states.items() if any(map(blocks_of, names.handles)) else ():
+            if place := names.place(name):
                 states[name] = {key: in_block(*place[:2], value) for key, value in found.items()}
         listed = {id(param): names.of(param) for group in groups for param in group}
         options = _match_groups(names, groups, listed, saved["param_groups"], states)
@@ -65,26 +73,21 @@ def to_load(
         k: v for k, v in saved["state"].items() if k not in saved_names and not isinstance(v, Mapping)
     }
     position, param_groups = 0, []
-    for params, chosen in zip(groups, options, strict=True):
+    for at, (params, chosen) in enumerate(zip(groups, options, strict=True)):
         numbered = [keys[p] if keys else number for number, p in enumerate(params, position)]
         position += len(params)
-        param_groups.append({**chosen, "params": numbered})
+        param_groups.append(
+            {**(chosen or (optimizer.param_groups[at] if optimizer else {})), "params": numbered}
+        )
         for key, param in zip(numbered, params, strict=True):
             handle, mine = names.flat_handle(param), given[id(param)]
-            if found := mine and (_flat_state(handle, mine) if handle else _own_state(param, mine[0])):
+            if not mine:
+                found = optimizer.state.get(param) if optimizer else None
+            else:
+                found = _flat_state(handle, mine) if handle else _own_state(param, mine[0])
+            if found:
                 state[key] = found
     return {"state": state, "param_groups": param_groups}
-
-
-def keep_foreign(names: Names, optimizer: torch.optim.Optimizer, loadable: State) -> State:
-    """Let the optimizer keep what it has for parameters that are not this model's."""
-    for group, loaded in zip(optimizer.param_groups, loadable["param_groups"], strict=True):
-        if loaded.keys() == {"params"}:
-            loaded.update({key: value for key, value in group.items() if key != "params"})
-        for key, param in zip(loaded["params"], group["params"], strict=True):
-            if param in optimizer.state and not names.of(param):
-                loadable["state"][key] = optimizer.state[param]
-    return loadable
 
 
 def rekey(saved: State, wanted: OptimStateKeyType, model: nn.Module, groups: list[list[Any]]) -> State:
@@ -202,22 +205,19 @@ def _given(name: str, names: Names, state: State, counters: set[Any]) -> _Given:
                 f"The optimizer's `{key}` for `{name}` has shape {tuple(value.shape)}, but the parameter has "
                 f"{shape}. The state is another model's."
             )
-        if place and (needed := _needed(place, value, cut)):
-            ranges[key] = needed
-            try:
-                check_range(value, needed[0], needed[1])
-            except ValueError as error:
-                raise ValueError(f"The optimizer's `{key}` for `{name}` cannot be loaded: {error}.") from None
+        if place is None or not (cut if place.owner is None else value.ndim):
+            continue
+        if place.owner is None:
+            piece = place.handle.cut.own.pieces[place.number]
+            ranges[key] = piece.start, piece.stop, piece.shape
+        else:
+            is_mine = place.owner == place.handle.cut.rank
+            ranges[key] = (0, value.numel(), tuple(value.shape)) if is_mine else (0, 0, (0,))
+        try:
+            check_range(value, *ranges[key][:2])
+        except ValueError as error:
+            raise ValueError(f"The optimizer's `{key}` for `{name}` cannot be loaded: {error}.") from None
     return _Given(name, place, state, ranges)
-
-
-def _needed(place: Place, value: torch.Tensor, cut: bool) -> _Range | None:
-    if place.owner is None:
-        piece = place.handle.cut.own.pieces[place.number]
-        return (piece.start, piece.stop, piece.shape) if cut else None
-    if not value.ndim:
-        return None
-    return (0, value.numel(), tuple(value.shape)) if place.owner == place.handle.cut.rank else (0, 0, (0,))
 
 
 def _check_alike(members: list[_Given]) -> None:
@@ -257,7 +257,8 @@ def _own_state(param: torch.Tensor, given: _Given) -> State:
     for key, value in given.state.items():
         if needed := given.ranges.get(key):
             # A whole tensor's piece is copied, or it would keep the whole alive and change it.
-            result[key] = take_range(value, *needed).to(device, copy=not isinstance(value, PieceTensor))
+            piece = take_range(value, *needed)
+            result[key] = piece.to(device, copy=needed[0] < needed[1] and not isinstance(value, PieceTensor))
         else:
             result[key] = _copied(value)
     return result if place is None or place.owner in (None, place.handle.cut.rank) else {}
@@ -274,7 +275,9 @@ def _flat_state(handle: FlatParamHandle, members: list[_Given]) -> State:
         flat = _shard_under(handle, values)
         if flat is None:
             pieces = [
-                None if value is None else take_range(value, piece.start, piece.stop, (piece.numel,))
+                take_range(value, piece.start, piece.stop, (piece.numel,))
+                if value is not None and (piece.numel or _torch.is_foreign(value))
+                else None
                 for value, piece in zip(values, handle.cut.own.pieces, strict=True)
             ]
             flat = as_shard(handle, pieces, some.state[key].dtype)
@@ -297,4 +300,6 @@ def _shard_under(handle: FlatParamHandle, values: list[Any]) -> torch.Tensor | N
 
 
 def _copied(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    if not isinstance(value, torch.Tensor):
+        return copy.deepcopy(value)
+    return (value.detach() if value.requires_grad else value).clone()

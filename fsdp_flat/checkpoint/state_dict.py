@@ -223,8 +223,7 @@ def _loadables(
     for optimizer in _listed(optimizers):
         names, groups = Names(model, optimizer), [group["params"] for group in optimizer.param_groups]
         mine = scattering.optimizer_state(names, saved) if options.broadcast_from_rank0 else saved
-        loadable = optimizer_loading.to_load(names, groups, mine)
-        loadables.append((optimizer, optimizer_loading.keep_foreign(names, optimizer, loadable)))
+        loadables.append((optimizer, optimizer_loading.to_load(names, groups, mine, optimizer)))
     return loadables
 
 

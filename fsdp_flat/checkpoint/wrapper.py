@@ -294,5 +294,4 @@ def _to_load(
     names, groups = _names(model, optim, group), optimizer.param_groups(model, optim_input, optim)
     if scatter:
         saved = scattering.optimizer_state(names, saved)
-    loadable = optimizer_loading.to_load(names, groups, saved, keys)
-    return loadable if optim is None else optimizer_loading.keep_foreign(names, optim, loadable)
+    return optimizer_loading.to_load(names, groups, saved, optim, keys)
