@@ -91,12 +91,14 @@ def _planned(
 
 
 def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit], UnitModule]) -> Unit:
-    topologies = _build_topologies(plan.options, plan.devices)
+    distinct = {id(each): (each, device) for each, device in zip(plan.options, plan.devices, strict=True)}
+    built = {key: build_topology(*each) for key, each in distinct.items()}
+    topologies = [built[id(each)] for each in plan.options]
     alike, with_grads = _compare_start(plan, groups)
     grads = {param: param.grad for param in with_grads}
     wrappers: dict[nn.Module, UnitModule] = {}
     with contextlib.ExitStack() as reservations:
-        for transport, sizes in _sizes(plan.surveys, plan.options, topologies).items():
+        for transport, sizes in _sizes(plan, topologies).items():
             reservations.enter_context(transport.reserve(sizes))
         for unit_survey, options, topology in zip(plan.surveys, plan.options, topologies, strict=True):
             for parent, name in unit_survey.inner:
@@ -105,7 +107,7 @@ def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit]
                 materialize.move_buffers(unit_survey.modules, topology.device)
             else:
                 _initialize(unit_survey, options, topology, plan.ignored, groups)
-            unit = _build_unit(unit_survey, options, topology, plan.ignored, plan.beside)
+            unit = _build_unit(unit_survey, options, topology, plan)
             if unit_survey is not plan.surveys[-1]:
                 wrappers[unit.module] = make_wrapper(unit)
     if grads:  # which a plain model would add to
@@ -144,11 +146,7 @@ def _initialize(
 
 
 def _select(
-    module: nn.Module,
-    policy: object,
-    arguments: dict[str, Any],
-    root: Options,
-    ignored: Ignored,
+    module: nn.Module, policy: object, arguments: dict[str, Any], root: Options, ignored: Ignored
 ) -> dict[nn.Module, Options]:
     """The inner units and their options, children first."""
     exempt = full_precision_classes(root.mixed_precision)
@@ -178,19 +176,9 @@ def _choose_devices(
     ]
 
 
-def _build_topologies(options: list[Options], devices: list[torch.device]) -> list[Topology]:
-    built: dict[int, Topology] = {}
-    for each, device in zip(options, devices, strict=True):
-        if id(each) not in built:
-            built[id(each)] = build_topology(each, device)
-    return [built[id(each)] for each in options]
-
-
-def _sizes(
-    surveys: list[UnitSurvey], options: list[Options], topologies: list[Topology]
-) -> dict[Transport, list[int]]:
+def _sizes(plan: _Plan, topologies: list[Topology]) -> dict[Transport, list[int]]:
     sizes = collections.defaultdict(list)
-    for unit, each, topology in zip(surveys, options, topologies, strict=True):
+    for unit, each, topology in zip(plan.surveys, plan.options, topologies, strict=True):
         for claims in unit.flat_params():
             params = [claim.param for claim in claims]
             layout = layout_for(params, topology.shards.group.size, each.mixed_precision.param_dtype)
@@ -198,17 +186,11 @@ def _sizes(
     return sizes
 
 
-def _build_unit(
-    unit: UnitSurvey,
-    options: Options,
-    topology: Topology,
-    ignored: Ignored,
-    beside: list[dist.ProcessGroup],
-) -> Unit:
+def _build_unit(unit: UnitSurvey, options: Options, topology: Topology, plan: _Plan) -> Unit:
     whole_bytes = sum(claim.param.nbytes for claim in unit.own)
     children: list[Any] = [parent._modules[name]._unit for parent, name in unit.inner]  # type: ignore[union-attr]
     topology = tensor_parallel.spread(
-        [claim.param for claim in unit.own], topology, beside, [child.topology for child in children]
+        [claim.param for claim in unit.own], topology, plan.beside, [child.topology for child in children]
     )
     kept = [
         _flatten(claims, unit.module, number, options, topology)
@@ -227,7 +209,7 @@ def _build_unit(
     checks.WRAPPED_MODULES.add(unit.module)
     lowered = Buffers(unit.modules, options.mixed_precision.buffer_dtype)
     own: list[Any] = [bindings.owner for bindings in kept]
-    return Unit(unit.module, options, topology, own, list(borrowed), children, lowered, ignored)
+    return Unit(unit.module, options, topology, own, list(borrowed), children, lowered, plan.ignored)
 
 
 def _flatten(

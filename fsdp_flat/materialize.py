@@ -20,10 +20,6 @@ from .unit import UnitModule
 _TRIM_BYTES = 2**22  # a smaller unit is not worth a walk over the heap
 
 
-def _tensors(module: nn.Module) -> list[torch.Tensor]:
-    return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
-
-
 def has_meta(module: nn.Module, ignored: set[nn.Parameter]) -> bool:
     for tensor in *module._parameters.values(), *module._buffers.values():  # twice as fast as `any`
         if tensor is not None and tensor.is_meta and tensor not in ignored:
@@ -144,7 +140,7 @@ def _reset(module: nn.Module, ignored: set[nn.Parameter], device: torch.device) 
         store[name] = _stand_in(tensor)
     module.to_empty(device=device, recurse=False)
     # Memory that `reset_parameters` forgets would pass for values, so mark it.
-    for tensor in filter(_can_mark, _tensors(module)):
+    for tensor in [t for store in stores for t in store.values() if t is not None and _can_mark(t)]:
         tensor[(0,) * tensor.dim()] = torch.nan
     reset = reset_method(module)
     assert reset is not None

@@ -83,19 +83,15 @@ def save_checkpoint(
         "ranks": {group.rank: (own,)},
         **({files.HEADER: (VERSION, header)} if group.rank == 0 else {}),
     }
-    with together([group], "checked what it gave to save_checkpoint()"):
-        _check_readable("extra", extra)
-        _check_readable(
-            "The model's extra state", {k: v for k, v in unsharded.items() if not torch.is_tensor(v)}
-        )
-        _check_readable("The optimizer's state", header)
     said = group.channel.agree("named the checkpoint's folder", value=folder.name).values
     if len(said) > 1:
         raise ValueError(f"All ranks must save to one folder, but they named {sorted(said)}.")
-    name = ""
+    with together([group], "checked what it gave to save_checkpoint()"):
+        _check_readable("extra", extra)
+        _check_readable("The model's extra state", [v for v in unsharded.values() if not torch.is_tensor(v)])
+        _check_readable("The optimizer's state", header)
     with together([group], "began save_checkpoint()"):
-        if group.rank == 0:
-            name = files.begin(folder, shared=not spans_world(names.units))
+        name = "" if group.rank else files.begin(folder, shared=not spans_world(names.units))
     name = from_first([group], "named the checkpoint's subfolder", name)
     try:
         # Under NCCL, objects travel on the current device. On the CPU this does nothing.
@@ -244,9 +240,7 @@ def _group_of(names: Names) -> Group:
 
 
 def _is_own(names: Names, key: str, value: Any) -> bool:
-    if isinstance(value, PieceTensor) or _torch.is_foreign(value):
-        return False
-    return names.place(key) is None
+    return not (isinstance(value, PieceTensor) or _torch.is_foreign(value) or names.place(key))
 
 
 def _without_tensors(state: State) -> State:

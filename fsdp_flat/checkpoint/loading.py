@@ -31,6 +31,7 @@ class Incoming(nn.Parameter):
 
     handle: FlatParamHandle
     number: int
+    piece: torch.Tensor
     #: What the parameter is to become, if anything.
     source: torch.Tensor | None = None
     _is_private = False
@@ -38,11 +39,11 @@ class Incoming(nn.Parameter):
     __torch_function__ = no_torch_function
 
     @classmethod
-    def for_handle(cls, handle: FlatParamHandle) -> list["Incoming"]:
+    def for_handle(cls, handle: FlatParamHandle, pieces: list[torch.Tensor]) -> list["Incoming"]:
         made, options = [], {"dtype": handle.params[0].dtype, "device": handle.topology.device}
-        for number, flag in enumerate(handle.trainable()):
+        for number, (piece, flag) in enumerate(zip(pieces, handle.trainable(), strict=True)):
             made.append(_torch.shell(cls, whole_shape(handle, number), requires_grad=flag, **options))
-            made[-1].handle, made[-1].number = handle, number
+            made[-1].handle, made[-1].number, made[-1].piece = handle, number, piece
         return made
 
     def copy_(self, source: Any, non_blocking: bool = False) -> torch.Tensor:
@@ -68,13 +69,7 @@ class Incoming(nn.Parameter):
                 self.source = source.detach().to(self.device, self.dtype, copy=True)
             else:
                 pieces: list[torch.Tensor | None] = [None] * len(handle.originals)
-                present = handle.params[0].detach()
-                if source is not None:
-                    pieces[number] = take_piece(handle, number, source)
-                elif handle.use_orig_params:
-                    pieces[number] = handle.params[number].detach()
-                else:
-                    pieces[number] = handle.cut.own.views(present)[number]
+                pieces[number] = self.piece if source is None else take_piece(handle, number, source)
                 action = f"read `{handle.names[number]}` in load_state_dict()"
                 block: Any = whole_tensors(handle, pieces, self.dtype, action, self.device)[number]
                 self.source = joined(handle, number, block)
@@ -190,7 +185,9 @@ def load_state_dict(
             if not isinstance(state, Mapping):
                 raise TypeError(f"state_dict must be a dict, not {type(state).__name__}.")
             targets = {handle: handle.pieces() for handle in handles}
-            with showing({h: [None] * len(h.originals) if flat else Incoming.for_handle(h) for h in handles}):
+            with showing(
+                {h: [None] * len(p) if flat else Incoming.for_handle(h, p) for h, p in targets.items()}
+            ):
                 walk.load(model, dict(state), "")
                 _raise_errors(model, walk, strict)
                 sources = walk.flat_sources if flat else {h: _sources(h, assign) for h in handles}

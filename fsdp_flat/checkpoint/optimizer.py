@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..collector import collector_paused
 from ..comm import Group
 from ..flat_param import FlatParamHandle
 from ..summon import check_at_rest, check_sharded
@@ -57,6 +58,7 @@ def states_by_param(groups: list[list[torch.Tensor]], raw: State) -> dict[torch.
     }
 
 
+@collector_paused()
 def named_state(names: Names, groups: list[list[torch.Tensor]], raw: State, form: Form) -> State:
     """Turn what `optimizer.state_dict()` returned into `form`. All ranks must call it."""
     check_resting(names.handles, "optim_state_dict()")
@@ -64,10 +66,10 @@ def named_state(names: Names, groups: list[list[torch.Tensor]], raw: State, form
     exported = export_states(names.handles, states, form, names.owners)
     if not form.kept:
         return {}
-    state = {key: value for key, value in raw["state"].items() if isinstance(key, str)}
-    for saved in raw["param_groups"]:  # what remains is state of no parameter in particular
-        for key in saved["params"]:
-            state.pop(key, None)
+    of_params = {key for saved in raw["param_groups"] for key in saved["params"]}
+    state = {
+        key: value for key, value in raw["state"].items() if isinstance(key, str) and key not in of_params
+    }
     named_groups = []
     for saved, params in zip(raw["param_groups"], groups, strict=True):
         listed = []

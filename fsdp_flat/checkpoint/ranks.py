@@ -35,16 +35,12 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        if value.is_meta:
-            return _described, (tuple(value.shape), value.dtype)
-        return _listed, (value.tolist(), tuple(value.shape), value.dtype)
+        return _tensor, (None if value.is_meta else value.tolist(), tuple(value.shape), value.dtype)
 
 
-def _described(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def _listed(values: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _tensor(values: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if values is None:
+        return torch.empty(shape, dtype=dtype, device="meta")
     return torch.tensor(values, dtype=dtype, device="cpu").view(shape)
 
 

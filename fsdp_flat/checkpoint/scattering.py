@@ -1,7 +1,7 @@
 """Gives each rank its pieces of whole state that only the first rank has. All ranks must make each call."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,49 +17,46 @@ from .values import as_owned_value, as_value, take_piece
 
 #: Tensors below this size share a broadcast.
 _BUCKET_BYTES = 1 << 20
+_Tensors = dict[Any, torch.Tensor]
 
 
 def model_state(names: Names, state: Mapping[str, Any]) -> dict[str, Any]:
-    groups, action = groups_of(names.units), "scattered a state dict"
-    tensors, outline = {}, None
-    with together(groups, action):
-        if is_first(groups):
-            tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-            outline = {**state, **dict.fromkeys(tensors)}, getattr(state, "_metadata", {})
-            _check_sendable(outline, tensors)
-    plain, metadata = from_first(groups, action, outline)
+    def split() -> tuple[Any, _Tensors]:
+        tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+        return ({**state, **dict.fromkeys(tensors)}, getattr(state, "_metadata", {})), tensors
+
+    (plain, metadata), wholes = _send(groups_of(names.units), "scattered a state dict", split)
     result: Any = collections.OrderedDict(plain)
     result._metadata = metadata
-    for key, whole in _broadcast(groups, action, tensors):
-        result[key] = _kept(names.place(uncompiled(key)), whole)
+    result.update((key, _kept(names.place(uncompiled(key)), whole)) for key, whole in wholes)
     return result
 
 
 def optimizer_state(names: Names, saved: Any) -> State:
-    groups, action = groups_of(names.units), "scattered optimizer state"
-    tensors: dict[Any, torch.Tensor] = {}
-    outline = None
-    with together(groups, action):
-        if is_first(groups):
-            check_structure(saved)
-            outline = {"state": dict(saved["state"]), "param_groups": saved["param_groups"]}
-            for name, state in saved["state"].items():
-                if isinstance(state, Mapping):
-                    large = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and v.dim()}
-                    outline["state"][name] = {**state, **dict.fromkeys(large)}
-                    tensors |= {(name, key): value for key, value in large.items() if names.canonical(name)}
-            _check_sendable(outline, tensors)
-    result = from_first(groups, action, outline)
-    for (name, key), whole in _broadcast(groups, action, tensors):
+    def split() -> tuple[Any, _Tensors]:
+        check_structure(saved)
+        outline, tensors = dict(saved["state"]), {}
+        for name, state in saved["state"].items():
+            if isinstance(state, Mapping):
+                large = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and v.dim()}
+                outline[name] = {**state, **dict.fromkeys(large)}
+                tensors.update({(name, key): value for key, value in large.items() if names.canonical(name)})
+        return {"state": outline, "param_groups": saved["param_groups"]}, tensors
+
+    result, wholes = _send(groups_of(names.units), "scattered optimizer state", split)
+    for (name, key), whole in wholes:
         result["state"][name][key] = _kept(names.place(names.canonical(name) or ""), whole)
     return result
 
 
-def _check_sendable(outline: Any, tensors: dict[Any, torch.Tensor]) -> None:
-    """Fail now, and so on all ranks, rather than halfway through sending."""
-    pack(outline)
-    if empty := next((key for key, value in tensors.items() if value.is_meta), None):
-        raise ValueError(f"`{empty}` is on the meta device, so rank 0 has no values to send.")
+def _send(groups: list[Group], action: str, split: Callable[[], tuple[Any, _Tensors]]) -> tuple[Any, Any]:
+    """The outline into which the first rank splits its state, and an iterator over the tensors."""
+    with together(groups, action):  # fail now, and so on all ranks, rather than halfway through sending
+        outline, tensors = split() if is_first(groups) else (None, {})
+        pack(outline)
+        if empty := next((key for key, value in tensors.items() if value.is_meta), None):
+            raise ValueError(f"`{empty}` is on the meta device, so rank 0 has no values to send.")
+    return from_first(groups, action, outline), _broadcast(groups, action, tensors)
 
 
 def _kept(place: Place | None, whole: torch.Tensor) -> torch.Tensor:
@@ -74,9 +71,7 @@ def _kept(place: Place | None, whole: torch.Tensor) -> torch.Tensor:
     return as_value(handle, number, take_piece(handle, number, whole).clone())
 
 
-def _broadcast(
-    groups: list[Group], action: str, tensors: dict[Any, torch.Tensor]
-) -> Iterator[tuple[Any, torch.Tensor]]:
+def _broadcast(groups: list[Group], action: str, tensors: _Tensors) -> Iterator[tuple[Any, torch.Tensor]]:
     """The first rank's tensors, a few at a time. Each is valid until the next is asked for."""
     forms = from_first(groups, action, {key: (tuple(t.shape), t.dtype) for key, t in tensors.items()})
     buckets: list[dict[Any, int]] = []

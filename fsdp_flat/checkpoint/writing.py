@@ -25,6 +25,7 @@ from . import _torch
 _Block = tuple[Any, ...]
 _BLOCK_COST = 2**15  # a block takes as long to write as this many more elements
 _FLUSH_BYTES = 2**23
+_FILE = "__{}_0.distcp"
 
 
 @config.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
@@ -40,7 +41,7 @@ def write(path: Path, state: dict[str, Any], group: Group) -> metadata.Metadata 
         dist.scatter_object_list(mine, _deal(blocks) or None, group=group.process_group, group_src=0)
     with together([group], "wrote its file for save_checkpoint()"):
         try:
-            with (path / _file_name(group.rank)).open("wb") as file:
+            with (path / _FILE.format(group.rank)).open("wb") as file:
                 extents = {at: _append(file, planner, items[at]) for at in mine[0]}
                 file.flush()
                 os.fsync(file.fileno())
@@ -51,10 +52,6 @@ def write(path: Path, state: dict[str, Any], group: Group) -> metadata.Metadata 
     written = _gather(group, extents)
     with together([group], "made the index for save_checkpoint()"):
         return _index(path.name, blocks, written) if group.rank == 0 else None
-
-
-def _file_name(rank: int) -> str:
-    return f"__{rank}_0.distcp"
 
 
 def _describe(item: Any, path: tuple[Any, ...]) -> _Block:
@@ -110,7 +107,7 @@ def _index(folder: str, blocks: list[list[_Block]], written: list[dict[int, Any]
     size, properties = functools.cache(torch.Size), functools.cache(metadata.TensorProperties)
     chunk = functools.cache(lambda *parts: metadata.ChunkStorageMetadata(*map(size, parts)))
     for rank, (listed, extents) in enumerate(zip(blocks, written, strict=True)):
-        file = f"{folder}/{_file_name(rank)}"
+        file = f"{folder}/{_FILE.format(rank)}"
         for at, extent in extents.items():
             key, index.planner_data[key], dtype, shape, offsets, sizes = listed[at]
             if dtype is None:
