@@ -92,3 +92,15 @@ def test_the_hook_is_not_compiled_anew_for_each_optimizer():
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         for optimizer in [Idle([param]) for param in model.parameters()]:
             assert torch.compile(optimizer.step, backend="eager")() is None
+
+
+@distributed(world_size=1)
+def test_another_models_adam_compiles_as_before():
+    shard(Net())
+    nets = seeded(), seeded()
+    for net in nets:
+        backward(net, 0)
+    first, second = (torch.optim.Adam(net.parameters()) for net in nets)
+    torch.compile(lambda: first.step(), backend="eager")()
+    second.step()
+    assert_same_params(*nets)

@@ -1,5 +1,6 @@
 """A large model on the CPU gives its gradient shards back to the system between steps."""
 
+import ctypes
 import re
 from pathlib import Path
 from unittest import mock
@@ -25,6 +26,7 @@ def private_mib():
 @pytest.mark.parametrize(("limit", "set_to_none", "freed"), [(32, True, 32), (33, True, 0), (32, False, 0)])
 @distributed
 def test_a_forward_frees_the_gradients_of_a_large_model(limit, set_to_none, freed):
+    ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD: the heap itself gives nothing back
     with mock.patch.object(gradient, "HOST_SHED_BYTES", limit * MIB):
         layers = (nn.Linear(2048, 2048, bias=False) for _ in range(4))
         model = FSDP(nn.Sequential(*map(FSDP, layers)))

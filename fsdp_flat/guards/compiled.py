@@ -3,6 +3,7 @@
 Any other function of the package ends a graph, and so runs for real. That is what a sharded model needs.
 """
 
+import ctypes
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ _local_norm = inspect.unwrap(nn.utils.get_total_norm)
 
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     # `_holds_ours` comes first: tracing placeholders would fail before the checks can say what is wrong.
-    plain = torch.compiler.is_dynamo_compiling() and not _holds_ours(optimizer)
+    plain = torch.compiler.is_dynamo_compiling() and not _holds_ours(id(optimizer))
     if plain and all(_unmarked(group["params"]) for group in optimizer.param_groups):
         return None
     return steps.check_step(optimizer, args, kwargs)
@@ -59,8 +60,9 @@ def _asked_while_tracing(question: Callable[..., bool]) -> Callable[..., bool]:
 
 
 @_asked_while_tracing
-def _holds_ours(optimizer: torch.optim.Optimizer) -> bool:
-    return fit.any_of_ours(fit.params_of(optimizer))
+def _holds_ours(optimizer_id: int) -> bool:
+    """torch 2.11 passes only constants and tensors. The frame that it traces keeps the optimizer alive."""
+    return fit.any_of_ours(fit.params_of(ctypes.cast(optimizer_id, ctypes.py_object).value))
 
 
 @_asked_while_tracing
