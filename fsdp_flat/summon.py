@@ -133,7 +133,7 @@ class _Summoned:
         if grads is not None:
             _WITH_GRADS.add(handle)
             for param, grad in zip(self._params, grads, strict=True):
-                _set_grad(param, grad)
+                attach_grad(param, grad)
         self._versions = [param._version for param in self._params]
         self._had_grad = [param.grad is not None for param in self._params]
         bindings.show(self._params)
@@ -151,7 +151,7 @@ class _Summoned:
             for param, piece, sharded in zip(self._params, self._pieces, self._sharded_grads, strict=True):
                 param.data = piece
                 if self._with_grads or param.grad is not None:  # or else it was cleared, and stays so
-                    _set_grad(param, sharded)
+                    attach_grad(param, sharded)
         else:
             DISMISSED.update((param, None) for param in self._params)
         if writeback:
@@ -255,13 +255,3 @@ def _grads_by_original(handle: FlatParamHandle, unreduced: bool) -> Sequence[tor
         return grads
     span = handle.cut.whole if unreduced else handle.cut.own
     return [None] * len(span.pieces) if grads[0] is None else span.views(grads[0])
-
-
-def _set_grad(param: torch.Tensor, grad: torch.Tensor | None) -> None:
-    """Like `attach_grad`, but `.grad` becomes this very object, by which `no_sync` knows its gradients."""
-    if grad is None:
-        param.grad = None
-    elif grad is not param.grad:
-        values, grad.data = grad.data, param.new_empty(()).expand(param.shape)
-        param.grad = grad
-        grad.data = values

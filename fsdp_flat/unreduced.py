@@ -8,13 +8,16 @@ from torch import nn
 from .layout import Cut
 
 
-def attach_grad(param: torch.Tensor, grad: torch.Tensor) -> None:
-    """Set `param.grad`, even to a shape, dtype or device that torch's own check would refuse."""
-    if grad.shape == param.shape and grad.dtype == param.dtype and grad.device == param.device:
+def attach_grad(param: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """Make this very object `param.grad`, even with a shape, dtype or device that torch would refuse."""
+    if grad is None or (
+        grad.shape == param.shape and grad.dtype == param.dtype and grad.device == param.device
+    ):
         param.grad = grad
     else:
-        param.grad = param.new_empty(()).expand(param.shape)
-        param.grad.data = grad
+        values, grad.data = grad.data, param.new_empty(()).expand(param.shape)
+        param.grad = grad
+        grad.data = values
 
 
 class Unreduced:
@@ -53,8 +56,8 @@ class Unreduced:
             self._take_off_params()
             self._on_params = True
             for index in self.grads:
-                attach_grad(self._params[index], self._wholes[index].detach())
-                self.grads[index] = self._params[index].grad  # type: ignore[assignment]
+                self.grads[index] = self._wholes[index].detach()
+                attach_grad(self._params[index], self.grads[index])
 
     def _take_off_params(self) -> None:
         for index, (param, whole) in enumerate(zip(self._params, self._wholes, strict=True)):

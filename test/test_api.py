@@ -111,5 +111,6 @@ def test_replacing_a_parameter_its_data_or_its_gradient_takes_effect():
         each.stem.bias = nn.Parameter(torch.zeros_like(each.stem.bias))
         each.head.bias.grad = torch.ones_like(each.head.bias)
     torch.testing.assert_close(model(batch()), plain(batch()))
+    assert all(param._fsdp_flattened for param in model.parameters())  # Prodigy looks for FSDP1's mark
     backward_both(plain, model)
     assert_same_grads(model, plain)
