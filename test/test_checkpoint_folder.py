@@ -22,7 +22,8 @@ from torch.testing import assert_close
 import fsdp_flat
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import ShardingStrategy, load_checkpoint, save_checkpoint
-from fsdp_flat.checkpoint import files
+from fsdp_flat.checkpoint import PieceTensor, files, writing
+from fsdp_flat.comm import group_for
 from fsdp_flat.testing import distributed, run
 
 FORMAT_1 = Path(__file__).parent / "data" / "checkpoint_format_1"
@@ -155,6 +156,13 @@ def test_replicas_share_the_writing_and_write_each_block_once(tmp_path):
     )
     save_checkpoint(tmp_path, model)
     assert [path.stat().st_size >> 20 for path in tmp_path.glob("*/*.distcp")] == [2, 2]
+
+
+@distributed
+def test_parts_that_leave_a_gap_are_not_saved(tmp_path):
+    state = {"value": PieceTensor(torch.ones(3), [8], 4 * dist.get_rank())}
+    with pytest.raises(ValueError, match="parts of `value` do not add up"):
+        writing.write(tmp_path, state, group_for(dist.group.WORLD))
 
 
 @distributed

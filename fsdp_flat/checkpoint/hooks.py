@@ -14,16 +14,15 @@ from torch.optim import Optimizer
 
 from ..errors import ShardedError
 from ..flat_param import FlatParamHandle, handle_of
-from ..layout import Shape
 from ..tensor_parallel import blocks_of
 from ..unit import wrappers_in
 from . import _torch
-from .blocks import in_block, placed
+from .blocks import in_block
 from .names import owners_of
 from .optimizer import State, export_states, is_piece, states_by_param
 from .optimizer_loading import counter_keys, is_cut
 from .piece_tensor import PieceTensor
-from .values import Form, Kind, check_range, take_range
+from .values import Form, Kind, as_value, check_range, extent, take_range
 
 
 @functools.cache
@@ -65,17 +64,17 @@ def install(load_model: Callable[[nn.Module, Any, bool, bool], Any]) -> None:
     Optimizer.load_state_dict = load_unmarked  # type: ignore[method-assign]
 
 
-def _sharded_params(optimizer: Optimizer, raw: State) -> list[tuple[Any, torch.Tensor, FlatParamHandle, int]]:
-    """For each parameter that is cut among ranks: its key in `raw`, itself, its handle and its number."""
-    found, numbers = [], {}
+def _sharded_params(optimizer: Optimizer, raw: State) -> list[tuple[Any, torch.Tensor, FlatParamHandle, Any]]:
+    """For each parameter that is cut among ranks: its key in `raw`, itself, its handle and its index."""
+    found, indices = [], {}
     for saved, group in zip(raw.get("param_groups", ()), optimizer.param_groups, strict=False):
         for key, param in zip(saved["params"], group["params"], strict=False):
             handle = handle_of(param)
             if handle is not None and (handle.transport.group.size > 1 or blocks_of(handle)):
-                if id(param) not in numbers:
-                    numbers.update({id(each): number for number, each in enumerate(handle.params)})
-                if id(param) in numbers:  # else a placeholder, which a step refuses
-                    found.append((key, param, handle, numbers[id(param)]))
+                if id(param) not in indices:
+                    indices.update({id(each): at for at, each in enumerate(handle.params)})
+                if id(param) in indices:  # else a placeholder, which a step refuses
+                    found.append((key, param, handle, indices[id(param)] if handle.use_orig_params else None))
     return found
 
 
@@ -102,25 +101,11 @@ def _mark_pieces(optimizer: Optimizer, raw: State) -> State:
         )
         state.update({key: exported[id(param)] for key, param, _, _ in sharded if exported.get(id(param))})
         return {**raw, "state": state}
-    for key, _, handle, number in sharded:
+    for key, _, handle, index in sharded:
         if key in state:
-            shape, start, held = _extent(handle, number)
-            index = number if handle.use_orig_params else None
-            state[key] = {
-                name: placed(handle, index, PieceTensor(value, shape, start, handle.transport.group))
-                if is_piece(held, value) and (all(shape) or blocks_of(handle))
-                else value
-                for name, value in state[key].items()
-            }
+            held, values = extent(handle, index)[2], state[key].items()
+            state[key] = {k: as_value(handle, index, v) if is_piece(held, v) else v for k, v in values}
     return {**raw, "state": state}
-
-
-def _extent(handle: FlatParamHandle, number: int) -> tuple[Shape, int, Shape]:
-    """Of an optimizer's parameter: the whole's shape, where this rank's part starts, and its shape."""
-    if not handle.use_orig_params:
-        return (handle.layout.numel,), handle.cut.before.numel, (handle.cut.own.numel,)
-    piece = handle.cut.own.pieces[number]
-    return handle.layout.shapes[number], piece.start, piece.shape
 
 
 def _take_pieces(optimizer: Optimizer, raw: State) -> State:
@@ -132,10 +117,10 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
     counters = functools.cache(
         lambda: counter_keys(s for s in raw["state"].values() if isinstance(s, Mapping))
     )
-    for key, _, handle, number in sharded:
+    for key, _, handle, index in sharded:
         if key not in state:
             continue
-        shape, start, held = _extent(handle, number)
+        shape, start, held = extent(handle, index)
         stop = start + math.prod(held)
         state[key] = dict(state[key])
         for name, value in state[key].items():
@@ -145,7 +130,7 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
                 continue
             marked = isinstance(value, PieceTensor)
             try:
-                value = in_block(handle, number if handle.use_orig_params else None, value)
+                value = in_block(handle, index, value)
                 if is_cut(shape, name, value, set() if marked else counters()):
                     check_range(value, start, stop)
                     piece = take_range(value, start, stop, held)
@@ -154,7 +139,7 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
                     raise ValueError(f"it has shape {tuple(value.shape)}, but the parameter has {shape}")
             except ValueError as error:
                 raise ValueError(
-                    f"The optimizer's `{name}` for `{handle.names[number]}` cannot be loaded: {error}."
+                    f"The optimizer's `{name}` for `{handle.names[index or 0]}` cannot be loaded: {error}."
                 ) from None
     groups = [{**group, "params": _Keys(group["params"])} for group in raw["param_groups"]]
     return {**raw, "state": state, "param_groups": groups}

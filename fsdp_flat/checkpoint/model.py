@@ -17,7 +17,7 @@ from ..summon import WHOLE_ELSEWHERE, resting_handles
 from ..survey import flat_key
 from ..tensor_parallel import blocks_of
 from ..unit import Unit
-from .values import Form, Kind, as_flat_value, as_shard, copy_to, export, share_scalars
+from .values import Form, Kind, as_shard, as_value, copy_to, export, share_scalars
 
 #: The units whose state dict is being taken, and in which form.
 SAVING: dict[Unit, Form] = {}
@@ -77,7 +77,7 @@ def flat_entries(unit: Unit) -> dict[str, torch.Tensor]:
             shard = handle.shard.local.detach()
             if handle.has_moved():  # by a cast, say, and no forward has made a new shard since
                 shard = as_shard(handle, handle.pieces(), handle.params[0].dtype)
-            entries[flat_key(number)] = as_flat_value(handle, shard)
+            entries[flat_key(number)] = as_value(handle, None, shard)
     return entries
 
 

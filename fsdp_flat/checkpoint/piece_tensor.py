@@ -82,9 +82,6 @@ class PieceTensor(torch.Tensor):
             GROUPS[id(group)] = group
         return self
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     @property
     def stop(self) -> int:
         return self.start + self.local.numel()

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..comm import Group
 from ..flat_param import FlatParamHandle
+from ..layout import Shape
 from ..tensor_parallel import blocks_of
 from . import _torch
 from .blocks import in_block, joined, placed, whole_shape
@@ -70,14 +71,20 @@ def copy_to(device: torch.device | None, tensor: torch.Tensor | None) -> torch.T
     return None if tensor is None or device is None else tensor.to(device, copy=True)
 
 
-def as_value(handle: FlatParamHandle, index: int, piece: torch.Tensor) -> torch.Tensor:
-    """This rank's piece of something shaped like parameter `index`, as DCP can save and load it."""
-    if 0 in whole_shape(handle, index):
+def extent(handle: FlatParamHandle, index: int | None) -> tuple[Shape, int, Shape]:
+    """Of a parameter, or the flat one: its shape, where this rank's piece starts, and the piece's shape."""
+    if index is None:
+        return (handle.layout.numel,), handle.cut.before.numel, (handle.cut.own.numel,)
+    piece = handle.cut.own.pieces[index]
+    return handle.layout.shapes[index], piece.start, piece.shape
+
+
+def as_value(handle: FlatParamHandle, index: int | None, piece: torch.Tensor) -> torch.Tensor:
+    """This rank's piece of something shaped like parameter `index`, or the flat one, as DCP can take it."""
+    if index is not None and 0 in whole_shape(handle, index):
         return piece
-    start = handle.cut.own.pieces[index].start
-    return placed(
-        handle, index, PieceTensor(piece, handle.layout.shapes[index], start, handle.transport.group)
-    )
+    shape, start, _ = extent(handle, index)
+    return placed(handle, index, PieceTensor(piece, shape, start, handle.transport.group))
 
 
 def share_scalars(group: Group, action: str, slots: list[tuple[Any, Any]]) -> None:
@@ -102,12 +109,6 @@ def as_shard(
         p.offset: piece.ravel().to(device) for p in own.filled if (piece := pieces[p.param]) is not None
     }
     return torch.cat([parts[begin] for begin in sorted(parts)])
-
-
-def as_flat_value(handle: FlatParamHandle, shard: torch.Tensor) -> torch.Tensor:
-    """The same for something shaped like the handle's shard."""
-    value = PieceTensor(shard, (handle.layout.numel,), handle.cut.before.numel, handle.transport.group)
-    return placed(handle, None, value)
 
 
 def as_owned_value(

@@ -36,9 +36,8 @@ def write(path: Path, state: dict[str, Any], group: Group) -> metadata.Metadata 
         planner.set_up_planner(state)
         items = planner.create_local_plan().items
     blocks = _gather(group, [_describe(item, planner.mappings[item.index.fqn]) for item in items])
-    mine: list[Any] = [range(len(items))]
-    if group.size > 1:
-        dist.scatter_object_list(mine, _deal(blocks) or None, group=group.process_group, group_src=0)
+    mine: list[Any] = [None]
+    dist.scatter_object_list(mine, _deal(blocks) or None, group=group.process_group, group_src=0)
     with together([group], "wrote its file for save_checkpoint()"):
         try:
             with (path / _FILE.format(group.rank)).open("wb") as file:
@@ -64,8 +63,7 @@ def _describe(item: Any, path: tuple[Any, ...]) -> _Block:
 def _gather(group: Group, value: Any) -> list[Any]:
     """Every rank's value on the first, and none on the others."""
     values = [] if group.rank else [value] * group.size
-    if group.size > 1:
-        dist.gather_object(value, values or None, group=group.process_group, group_dst=0)
+    dist.gather_object(value, values or None, group=group.process_group, group_dst=0)
     return values
 
 
