@@ -22,8 +22,7 @@ from torch.testing import assert_close
 import fsdp_flat
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import ShardingStrategy, load_checkpoint, save_checkpoint
-from fsdp_flat.checkpoint import PieceTensor, files, writing
-from fsdp_flat.comm import group_for
+from fsdp_flat.checkpoint import files
 from fsdp_flat.testing import distributed, run
 
 FORMAT_1 = Path(__file__).parent / "data" / "checkpoint_format_1"
@@ -159,10 +158,11 @@ def test_replicas_share_the_writing_and_write_each_block_once(tmp_path):
 
 
 @distributed
-def test_parts_that_leave_a_gap_are_not_saved(tmp_path):
-    state = {"value": PieceTensor(torch.ones(3), [8], 4 * dist.get_rank())}
-    with pytest.raises(ValueError, match="parts of `value` do not add up"):
-        writing.write(tmp_path, state, group_for(dist.group.WORLD))
+def test_files_that_go_to_the_disk_in_several_parts_load(tmp_path):
+    saved, loaded = (FSDP(nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(5)))) for _ in range(2))
+    save_checkpoint(tmp_path, saved)
+    load_checkpoint(tmp_path, loaded)
+    assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 @distributed

@@ -3,7 +3,7 @@
 Entry points
     wrapper             the wrapper's methods, as FSDP1 has them; `settings` resolves their configs
     state_dict          `get_state_dict` and its family, as torch has them
-    folder              `save_checkpoint` and `load_checkpoint`, through `files`, `writing` and `reading`
+    folder              `save_checkpoint` and `load_checkpoint`, through `files` and `reading`
     hooks               what wrapping changes in torch's own methods
 What all of them call
     model, loading                  a model's state, out and in

@@ -19,13 +19,6 @@ def gather_foreign(value: torch.Tensor) -> torch.Tensor:
     return _gather_state_dict({"": value}, pg=vars(value).get("_process_group"))[""]
 
 
-def storage_info() -> Any:
-    """The class of a DCP index's entries: `(file, offset, length)`."""
-    from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow to import
-
-    return _StorageInfo
-
-
 def is_foreign(value: torch.Tensor) -> bool:
     """Whether this is one of torch's own distributed tensors."""
     return type(value).__name__ in ("DTensor", "ShardedTensor")

@@ -7,10 +7,12 @@ Importing this module imports `torch.distributed.checkpoint`, which is slow.
 """
 
 import contextlib
+import dataclasses
 import io
 import os
 import pickle
 import re
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,10 +20,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.metadata import Metadata
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, FileSystem
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.utils.serialization import config
+
+from ..comm import Group
 
 #: The key whose presence marks a checkpoint as written by `save_checkpoint`.
 HEADER = "fsdp_flat"
+_BUFFER_BYTES, _FLUSH_BYTES = 2**18, 2**23
 _INDEX = ".metadata"
 _SHARDS = re.compile(r"shards-(\d+)-[0-9a-f]{32}")
 _WRITTEN = re.compile(r"__\d+_\d+\.distcp|\.metadata\.tmp")
@@ -49,6 +58,46 @@ class _IndexUnpickler(pickle.Unpickler):
                 f"it refers to {module}.{name}, and no code is run from a checkpoint"
             )
         return super().find_class(module, name)
+
+
+class _EagerFile(io.FileIO):
+    """Has the disk write while the rest is serialised, where it would idle until the final `fsync`."""
+
+    _flushed = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        if sys.platform == "linux" and (waiting := self.tell() - self._flushed) >= _FLUSH_BYTES:
+            os.posix_fadvise(self.fileno(), self._flushed, waiting, os.POSIX_FADV_DONTNEED)  # does not wait
+            self._flushed += waiting
+        return written
+
+
+class _EagerFileSystem(FileSystem):
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return io.BufferedWriter(_EagerFile(path, mode), _BUFFER_BYTES)
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Writes the data to a subfolder, and keeps the index for `commit`, as the folder above needs it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.fs = _EagerFileSystem()
+        self.index: Metadata | None = None
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        name = Path(self.path).name
+        places = {
+            each.index: dataclasses.replace(
+                each.storage_data, relative_path=f"{name}/{each.storage_data.relative_path}"
+            )
+            for of_rank in results
+            for each in of_rank
+        }
+        self.index = dataclasses.replace(
+            metadata, storage_data=places, storage_meta=StorageMeta(), version=CURRENT_DCP_VERSION
+        )
 
 
 def read_index(folder: Path) -> Metadata:
@@ -84,6 +133,22 @@ def begin(folder: Path, shared: bool) -> str:
             "folder."
         )
     return name
+
+
+def write(path: Path, state: dict[str, Any], group: Group) -> Metadata | None:
+    """All ranks of the group must call it. The first gets the index."""
+    writer = _Writer(path)
+    try:
+        # Under NCCL the plans travel on the current device. On the CPU this does nothing.
+        device = torch.accelerator.device_index(group.device.index)
+        with device, config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
+            dcp.save(state, storage_writer=writer, process_group=group.process_group)
+    except dcp.CheckpointException as error:  # which `except Exception` would miss
+        rank, (cause, _) = min(error.failures.items())
+        raise RuntimeError(
+            f"Cannot write {path} on rank {rank}: {cause!r}. Any earlier checkpoint is whole."
+        ) from error
+    return writer.index
 
 
 def commit(folder: Path, name: str, index: Metadata) -> None:

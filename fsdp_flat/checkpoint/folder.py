@@ -56,7 +56,7 @@ def save_checkpoint(
         extra: This rank's own, such as a step number and a scheduler's state dict: anything that
             `torch.load(weights_only=True)` reads.
     """
-    from . import files, writing  # slow to import
+    from . import files  # slow to import
 
     folder, names = Path(folder), _names(model, optimizer)
     group = _group_of(names)
@@ -94,10 +94,8 @@ def save_checkpoint(
         name = "" if group.rank else files.begin(folder, shared=not spans_world(names.units))
     name = from_first([group], "named the checkpoint's subfolder", name)
     try:
-        # Under NCCL, objects travel on the current device. On the CPU this does nothing.
-        with torch.accelerator.device_index(group.device.index):
-            index = writing.write(folder / name, state, group)
-    except Exception:
+        index = files.write(folder / name, state, group)
+    except RuntimeError:
         files.discard(folder / name)
         raise
     with together([group], "finished save_checkpoint()"):
