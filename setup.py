@@ -22,7 +22,7 @@ TESTS = [
 
 setup(
     name="fsdp_flat",
-    version="0.2.0",
+    version="0.3.0",
     description="Fully sharded data parallel training on flat parameters, with the API of PyTorch's FSDP1",
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",

@@ -53,13 +53,16 @@ class Gradient:
         self._done: Event = None
         self._sheds = False
 
+    @property
+    def nbytes(self) -> int:
+        return self._cut.own.numel * self._dtype.itemsize
+
     @staticmethod
     def choose_shedding(gradients: Sequence["Gradient"]) -> None:
-        """Decide which of a model's gradient shards last only from backward to `zero_grad`."""
-        large = {each: each._cut.own.numel * each._dtype.itemsize for each in gradients}
-        large = {each: nbytes for each, nbytes in large.items() if nbytes >= SHED_BYTES}
-        trained = sum(nbytes for each, nbytes in large.items() if each._params[0].requires_grad)
-        worth_pages = pages.CAN_MAP and trained >= HOST_SHED_BYTES
+        """Decide which of a model's gradient shards give up their memory after `zero_grad`."""
+        large = [each for each in gradients if each.nbytes >= SHED_BYTES]
+        trained = sum(each.nbytes for each in large if each._params[0].requires_grad)
+        worth_pages = pages.HAS_GLIBC and trained >= HOST_SHED_BYTES
         for each in large:
             each._sheds = not each._offloaded and (each._streams.caches_memory or worth_pages)
 
@@ -236,7 +239,8 @@ class Gradient:
                 if stale:
                     torch._foreach_zero_(stale)
                 return True
-        self._reduced, self._dtype = self._allocate(self._cut.own.numel * dtype.itemsize), dtype
+        self._reduced, self._dtype = None, dtype  # the old memory goes first
+        self._reduced = self._allocate(self.nbytes)
         return False
 
     def _allocate(self, nbytes: int) -> Buffer:

@@ -1,9 +1,7 @@
 """Gives a unit's tensors their first values: on the right device, and the same on every rank."""
 
 import contextlib
-import ctypes
 import functools
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +12,7 @@ from torch import nn
 from .bindings import Slot
 from .checksum import checksum
 from .flat_param import FlatParamHandle, handle_of
+from .pages import trim_heap
 from .topology import Topology
 from .unit import UnitModule
 
@@ -197,10 +196,10 @@ def return_memory(freed_bytes: int) -> None:
     """After a unit's whole tensors are gone: give their pages back to the system.
 
     glibc keeps freed blocks of up to 32 MiB, and the small objects that wrapping makes cut them up. So the
-    next unit's tensors do not fit, and the process would grow with each unit. Only glibc has the call.
+    next unit's tensors do not fit, and the process would grow with each unit.
     """
-    if freed_bytes >= _TRIM_BYTES and sys.platform == "linux":
-        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(ctypes.c_size_t(0))
+    if freed_bytes >= _TRIM_BYTES:
+        trim_heap()
 
 
 def move_buffers(modules: list[nn.Module], device: torch.device) -> list[torch.Tensor]:

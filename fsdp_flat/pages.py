@@ -4,11 +4,12 @@ import ctypes
 import functools
 import mmap
 import platform
+import sys
 
 import torch
 
-#: Whether `Mapper` works here.
-CAN_MAP = platform.system() == "Linux" and platform.libc_ver()[0] == "glibc"
+#: Whether the heap can be trimmed, without which `Mapper` is of no use.
+HAS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 #: A trim makes the next forward fault its pages in again, so one stands for this many mapped bytes.
 _TRIM_BYTES = 2**27
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
@@ -28,13 +29,19 @@ class Mapper:
         self._since_trim += nbytes
         if self._since_trim >= _TRIM_BYTES:
             self._since_trim = 0
-            _libc().malloc_trim(ctypes.c_size_t(0))
+            trim_heap()
         memory = torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
         _advise(memory, _MADV_HUGEPAGE)  # a hint, which a kernel without huge pages refuses
         return memory
 
 
 MAPPER = Mapper()
+
+
+def trim_heap() -> None:
+    """Give the heap's free pages back to the system, also those between blocks in use."""
+    if HAS_GLIBC:
+        _libc().malloc_trim(ctypes.c_size_t(0))
 
 
 def forget_writes(guarded: torch.Tensor) -> None:

@@ -15,7 +15,7 @@ from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import gradient, pages
 from fsdp_flat.testing import distributed
 
-pytestmark = pytest.mark.skipif(not pages.CAN_MAP, reason="needs Linux and glibc")
+pytestmark = pytest.mark.skipif(not pages.HAS_GLIBC, reason="needs Linux and glibc")
 MIB = 2**20
 
 
