@@ -18,8 +18,6 @@ _CALL_THE_MODULE = {
     "methods": {"call", "as_unit_call"},
 }
 _USER_CODE = ("testing", "integrations", "__main__")
-#: Traced as part of a caller's graph, but never compiled as frames of their own.
-_INLINED = "guards.compiled"
 
 
 def install() -> None:
@@ -29,7 +27,7 @@ def install() -> None:
         if package == __package__ and not path.startswith(_USER_CODE):
             for function in _functions(module, name):
                 # A frame that calls it ends its graph there, instead of tracing into it.
-                vars(function)["_torchdynamo_disable"] = path != _INLINED
+                vars(function)["_torchdynamo_disable"] = True
                 _skip(function.__code__, callees=function.__name__ not in _CALL_THE_MODULE.get(path, ()))
 
 

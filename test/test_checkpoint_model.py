@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ import fsdp_flat
 from fsdp_flat import FullStateDictConfig, OutOfStepError, ShardedError, ShardingStrategy, StateDictType
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.checkpoint.piece_tensor import boxes
+from fsdp_flat.comm.channel import Channel
 from fsdp_flat.testing import distributed
 
 FULL, LOCAL, SHARDED = StateDictType
@@ -371,3 +373,11 @@ def test_a_model_with_torchscript_modules_starts_on_meta_and_loads():
     model = shard(net, ignored_modules=[net.head])
     model.load_state_dict(plain.state_dict())
     assert_close(model(batch()), plain(batch()))
+
+
+@distributed
+def test_a_state_dict_from_shared_memory_takes_two_rounds():
+    model = shard(Net(12), transport="shm")
+    with mock.patch.object(Channel, "post", autospec=True, side_effect=Channel.post) as post:
+        model.state_dict()
+    assert post.call_count == 2

@@ -280,20 +280,36 @@ def test_ranks_may_have_unequally_many_optimizers():
 @distributed
 def test_all_ranks_may_step_twice_but_not_one_alone(strategy):
     def script(model):
+        optimizer = sgd(model)
         for step in range(2):
             backward(model, step)
             average(model)
-            sgd(model).step(), sgd(model).step()
+            optimizer.step(), optimizer.step()
 
     def check(plain, model):
         assert_same_script(script, plain, model)
         backward(model, 0)
-        for _ in range(2 - dist.get_rank()):
-            sgd(model).step()
+        for optimizer in [sgd(model)] * (2 - dist.get_rank()):
+            optimizer.step()
         with refused(model, OutOfStepError, r"rank 0 stepped an optimizer .* \(2 times\), while rank 1"):
             backward(model, 1)
 
     for_each_setting(check, sharding_strategy=strategy)
+
+
+@distributed
+def test_two_optimizers_may_share_pieces_that_one_rank_lacks():
+    def script(model):
+        shared, *others = model.blocks[0].norm, *model.blocks[1:]
+        lists = ([p for p in (*shared.parameters(), *other.parameters()) if p.numel()] for other in others)
+        optimizers = [torch.optim.SGD(params, lr=0.05) for params in lists]
+        for step in range(2):
+            backward(model, step)
+            average(model)
+            for optimizer in optimizers:
+                optimizer.step()
+
+    assert_same_script(script, *pair(use_orig_params=True))
 
 
 @distributed

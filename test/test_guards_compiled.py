@@ -1,4 +1,4 @@
-"""Under `torch.compile`, the hooks in torch still guard sharded models, and cost other models no graph."""
+"""Under `torch.compile`, the hooks in torch still guard sharded models."""
 
 import pytest
 import torch
@@ -20,8 +20,6 @@ def test_another_model_compiles_whole():
 
 
 class Descent(torch.optim.Optimizer):
-    """Unlike torch's own optimizers, it compiles as one graph."""
-
     def __init__(self, params):
         super().__init__(params, {})
 
@@ -37,17 +35,15 @@ def _clip_and_step(optimizer):
     return norm
 
 
-@distributed(world_size=1)
-def test_another_models_clip_and_step_compile_whole():
-    backward(shard(Net()), 0)
-    nets = seeded(), seeded()
-    for net in nets:
-        backward(net, 0)
-    compiled = torch.compile(_clip_and_step, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(
-        compiled(Descent(nets[0].parameters())), _clip_and_step(Descent(nets[1].parameters()))
-    )
-    assert_same_params(*nets)
+@distributed
+def test_a_compiled_clip_knows_sharded_gradients_on_other_parameters():
+    plain, model = pair(use_orig_params=True)
+    backward_both(plain, model)
+    masters = [nn.Parameter(param.detach().clone()) for param in model.parameters()]
+    for master, param in zip(masters, model.parameters(), strict=True):
+        master.grad = param.grad.float()
+    clip = torch.compile(lambda: clip_grad_norm_(masters, 1e9), backend="eager")
+    torch.testing.assert_close(clip(), clip_grad_norm_(plain.parameters(), 1e9))
 
 
 @distributed
@@ -95,7 +91,7 @@ def test_the_hook_is_not_compiled_anew_for_each_optimizer():
 
 
 @distributed(world_size=1)
-def test_another_models_adam_compiles_as_before():
+def test_another_models_adam_still_compiles():
     shard(Net())
     nets = seeded(), seeded()
     for net in nets:

@@ -77,6 +77,8 @@ def test_torchs_static_methods_act_on_our_model_and_still_on_its_own(use_orig_pa
     for each in model, Theirs(seeded(), device_id=torch.device("cpu"), use_orig_params=use_orig_params):
         with Theirs.summon_full_params(module=each):
             torch.testing.assert_close(dict(each.named_parameters()), dict(plain.named_parameters()))
+    with pytest.raises(ValueError, match="both torch's FSDP and"):
+        Theirs.summon_full_params(torch.nn.ModuleList([model, each]))
     with Theirs.state_dict_type(model, theirs.StateDictType.SHARDED_STATE_DICT):
         assert isinstance(model.state_dict()["head.weight"], ours.PieceTensor)
     backward_both(plain, model)

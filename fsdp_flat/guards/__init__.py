@@ -1,11 +1,11 @@
 """Hooks into torch, which refuse or correct what would go wrong on shards.
 
-They are installed when the first model is wrapped, and change no result of other models.
+They are installed when the first model is wrapped, and change no result of other models. They do end
+a compiled graph: one that was traced past them could be reused for shards, or for aliases of their gradients.
 
 - `steps`: the checks before every optimizer step.
 - `fit`: those before an optimizer's first step, with the trial in `elementwise`.
 - `norms`: makes torch's own clipping cover all ranks.
-- `compiled`: lets `torch.compile` trace past those, for a model that is not sharded.
 - `backward`: what happens where autograd's engine starts.
 - `fsdp1`: sends calls of torch's own FSDP class to ours.
 """
@@ -25,7 +25,7 @@ from ..errors import ShardedError
 from ..flat_param import handle_of
 from ..unit import units_in
 from ..watching import WATCH
-from . import backward, compiled, fit, fsdp1, norms
+from . import backward, fit, fsdp1, norms, steps
 
 
 def watch(wrapper: nn.Module) -> None:
@@ -38,11 +38,10 @@ def watch(wrapper: nn.Module) -> None:
 
 @functools.cache
 def install() -> None:
-    register_optimizer_step_pre_hook(compiled.before_step)
+    register_optimizer_step_pre_hook(steps.check_step)
     ddp: Any = nn.parallel.DistributedDataParallel
     ddp.__init__ = _refusing_shards(ddp.__init__)
     _intercept(nn.utils.get_total_norm, norms.norm_over_ranks)  # which `clip_grad_norm_` calls
-    _intercept(nn.utils.clip_grad_norm_, compiled.clip)
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
     _torch.around_backward(backward.start)
 

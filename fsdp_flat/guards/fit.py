@@ -3,7 +3,7 @@
 import inspect
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -48,15 +48,6 @@ def enrol(wrapper: nn.Module) -> None:
 
 def params_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def any_of_ours(params: Iterable[torch.Tensor]) -> bool:
-    """Whether the checks have anything to say about these parameters."""
-    added = dict(_added_after_wrapping())
-    return any(
-        handle_of(param) or id(param) in added or _is_stand_in(param) or tensor_parallel.was_replaced(param)
-        for param in params
-    )
 
 
 def checked_once(optimizer: torch.optim.Optimizer, params: list[torch.Tensor], args: Any, kwargs: Any) -> Fit:

@@ -17,19 +17,18 @@ def check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tupl
         return None
     params = fit.params_of(optimizer)
     # Another model may step on a thread of its own, or between a sharded forward and its backward.
-    first_sharded = next(filter(handle_of, params), None)
-    if first_sharded is not None:
+    if sharded := any(map(handle_of, params)):
         RUNTIME.settle()
         if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
             WATCH.stop(WATCH.handles)
     channels = fit.checked_once(optimizer, params, args[1:], kwargs).channels
-    if first_sharded is None:
+    if not sharded:
         return None
     # A rank that skips a step, or takes another, leaves its shards behind the others'.
     rate = optimizer.param_groups[0].get("lr")
     action = f"stepped an optimizer with lr={rate:g}" if isinstance(rate, float) else "stepped an optimizer"
     for channel in channels:
-        channel.note_on(id(first_sharded), action)
+        channel.note_on(optimizer, action)
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     if not callable(closure):
         _check_gradients(params)
