@@ -1,4 +1,7 @@
-"""The benchmarks' workloads. To add one, put an entry in ``MODELS``."""
+"""The benchmarks' workloads. To add one, put an entry in ``MODELS``.
+
+None has a ReLU, with which rounding alone soon moves the loss by more than contenders may differ.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,7 +91,6 @@ class Residual(nn.Module):
         self.second_norm = nn.BatchNorm2d(channels)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        # With ReLU, rounding alone soon moves the loss by more than the benchmark lets contenders differ.
         return F.silu(x + self.second_norm(self.second(F.silu(self.first_norm(self.first(x))))))
 
 
@@ -107,7 +109,7 @@ class EncoderDecoder(nn.Module):
     def __init__(self, layers: int = 6, width: int = 256, vocabulary: int = 2048) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
-        self.body = nn.Transformer(width, 4, layers, layers, 4 * width, dropout=0.0, batch_first=True)
+        self.body = nn.Transformer(width, 4, layers, layers, 4 * width, 0.0, "gelu", batch_first=True)
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
