@@ -6,6 +6,7 @@ import os
 import pstats
 import random
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -135,3 +136,14 @@ def test_wrapping_and_a_first_backward_leave_the_garbage_collector_as_it_was(ena
     assert gc.isenabled() == enabled
     loss(shard(Net())).backward()
     assert gc.isenabled() == enabled
+
+
+@distributed
+def test_a_dropped_optimizer_goes_at_once_after_its_last_step():
+    model = shard(Net())
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer=optimizer)
+    reference = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    assert reference() is None

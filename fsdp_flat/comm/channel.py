@@ -85,7 +85,7 @@ class Channel:
         for inbox in self._inboxes:
             self.watch(inbox.link, select.POLLIN, functools.partial(self._read, inbox))
         self._journal: list[str] = []
-        self._repeats: dict[Hashable, int] = {}
+        self._repeats: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._open: collections.deque[Round] = collections.deque()
         self._lost: str | None = None
         self._notice: tuple[str, bool] | None = None
@@ -105,7 +105,7 @@ class Channel:
         if action not in self._journal:
             self.note(action)
 
-    def note_on(self, subject: Hashable, action: str) -> None:
+    def note_on(self, subject: object, action: str) -> None:
         """For an action that ranks may do to unequally many subjects, but to each equally often."""
         if self._stages:
             times = self._repeats[subject] = self._repeats.get(subject, 0) + 1
