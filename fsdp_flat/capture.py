@@ -31,7 +31,6 @@ class Capture:
         #: Whether the call has saved anything for backward.
         self.saved = False
         self._by_storage: dict[int, Use] = {}
-        self._pooled = False
         outer = _torch.saved_tensor_hooks()
         enclosing = getattr(outer and outer[0], "__self__", None)
         #: Someone else's hooks around this call, such as a checkpoint's.
@@ -48,7 +47,6 @@ class Capture:
             weights.append(plain_weights(handle.views()))
             assert handle.gather is not None
             self._by_storage[handle.gather.buffer.id] = use
-            self._pooled |= handle.gather.pooled
             if True in use.trainable:
                 has_hooks = _has_hooks(handle)
                 inputs += _inputs_around_hooks(handle) if has_hooks else handle.params
@@ -62,7 +60,8 @@ class Capture:
     def hooks(self) -> _torch.SavedTensorHooks:
         if self._outer is not None:
             return self._pack_outer, self._unpack_outer
-        return self._pack_pooled if self._pooled else self._pack, self._unpack
+        pooled = any(use.handle.gather and use.handle.gather.pooled for use in self.call.uses)
+        return self._pack_pooled if pooled else self._pack, self._unpack
 
     def watch_output(self, output: Any) -> None:
         """One more sign of the call, for a checkpoint whose inputs are keywords or in a closure."""

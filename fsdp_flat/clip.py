@@ -45,8 +45,9 @@ def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: f
     norm = _norm_of(collected, norm_type)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not (factor.is_cpu and factor == 1):  # on the CPU it costs nothing to look, and most steps need none
-        for (_, device), grads in (item for each in collected for item in each.by_kind.items()):
-            torch._foreach_mul_(grads[::-1], factor.to(device))  # the last to be read may still be in cache
+        for each in collected:
+            for (_, device), grads in each.by_kind.items():
+                torch._foreach_mul_(grads[::-1], factor.to(device))  # the last read may still be in cache
     return norm
 
 
@@ -79,7 +80,7 @@ def _norm_of(collected: list["_Gradients"], order: float) -> torch.Tensor:
         return torch.zeros(())
     present = [grad for each in collected for grad in each.grads if grad is not None]
     dtype = functools.reduce(torch.promote_types, {grad.dtype for grad in present} or {torch.float32})
-    device = (present or collected)[0].device
+    device = present[0].device if present else collected[0].device
     # torch takes the norm of each parameter's norm, so for order 0 it counts parameters.
     norms = [each.norms(order).to(device) for each in collected]
     return torch.linalg.vector_norm(torch.cat(norms), order).to(dtype.to_real())

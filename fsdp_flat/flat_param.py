@@ -228,15 +228,13 @@ class FlatParamHandle:
         if self.gather is None or self.gather.dtype != dtype:
             self.reshard()
             with _torch.profiler_label("gather", self.label):
-                resident = self.shard.resident.get(dtype)
-                self.gather = resident or self.transport.gather(self.shard, dtype, self.label)
+                self.gather = self.transport.gather(self.shard, dtype, self.label)
         return self.gather
 
     def reshard(self) -> None:
         """Give up the gathered copy, if there is one."""
-        gather, self.gather = self.gather, None
-        if gather is not None:
-            gather.release()
+        if self.gather is not None:
+            self.detach_gather()()
 
     def detach_gather(self) -> Pending:
         """Forget the gathered copy now. The call returned waits for it and gives it back."""

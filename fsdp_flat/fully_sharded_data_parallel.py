@@ -34,7 +34,6 @@ from .comm import HookTransport
 from .errors import ShardedError
 from .flat_param import FlatParameter, FlatParamHandle
 from .integrations import model_methods
-from .options import ARGUMENTS
 from .placeholder import COPY_REFUSAL
 from .residency import ResidencyMethods, resharded
 from .survey import FLAT_PARAM
@@ -134,7 +133,21 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         *,
         transport: str | None = None,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name in ARGUMENTS}
+        arguments = {
+            "process_group": process_group,
+            "sharding_strategy": sharding_strategy,
+            "cpu_offload": cpu_offload,
+            "backward_prefetch": backward_prefetch,
+            "mixed_precision": mixed_precision,
+            "param_init_fn": param_init_fn,
+            "device_id": device_id,
+            "sync_module_states": sync_module_states,
+            "forward_prefetch": forward_prefetch,
+            "limit_all_gathers": limit_all_gathers,
+            "use_orig_params": use_orig_params,
+            "device_mesh": device_mesh,
+            "transport": transport,
+        }
         ignored = ignored_modules, ignored_states
         with kept_views.following_views(module):
             self._hold(construction.build(module, arguments, auto_wrap_policy, ignored, _inner_wrapper))

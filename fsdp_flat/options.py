@@ -102,10 +102,6 @@ class Options:
                 )
 
 
-#: The constructor's arguments that a policy may set for each unit.
-ARGUMENTS = Options.__annotations__.keys() - {"full_precision_in_eval", "precision_island"}
-
-
 def resolve_device(device_id: Any) -> torch.device | None:
     if device_id is None:
         return None

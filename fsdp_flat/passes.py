@@ -210,7 +210,7 @@ class Backward(Pass):
         if call.awake:
             return
         bound = self._awake[call] = []
-        call.awake, call.weights_changed = True, False
+        call.awake = True
         for use in call.uses:
             use.handle.holders += 1
         for handle, dtype, _, _ in call.uses:
@@ -219,12 +219,12 @@ class Backward(Pass):
                     f"A backward reached {call.label} inside summon_full_params. Run it outside."
                 )
             self.unshard(handle, dtype)
-        for handle, _, trainable, versions in call.uses:
-            call.weights_changed |= handle.versions() != versions
+        for handle, _, trainable, _ in call.uses:
             if not handle.bound:  # for a checkpoint inside the unit, which calls its modules again
                 leaves = handle.leaves(trainable)
                 handle.bind(leaves)
                 bound.append((handle, leaves))
+        call.weights_changed = any(use.handle.versions() != use.versions for use in call.uses)
         if buffers := call.buffers and call.buffers():
             buffers.lower()
 

@@ -45,11 +45,11 @@ class Call:
         self.first_node = _torch.next_node_number()
         #: Whether someone else's hooks, such as a checkpoint's, took what it saved.
         self.saved_elsewhere = False
-        self.trained: list[FlatParamHandle] = []
+        self.trained = [use.handle for use in uses if True in use.trainable]
         #: The handles that are reduced when the replay has passed this call.
         self.reduces: list[FlatParamHandle] = []
         #: False for a frozen unit that backward will not enter.
-        self.needs_weights = False
+        self.needs_weights = bool(self.trained)
         #: Whether backward holds its weights now, and whether any has changed since the forward.
         self.awake = self.weights_changed = False
 
@@ -68,14 +68,9 @@ class Tape:
     def begin(self, unit: Unit, uses: list[Use], lowered: bool) -> Call:
         call = Call(unit, uses, lowered, len(self.events))
         self.events.append(call)
-        for handle, _, trainable, _ in uses:
-            if True in trainable:
-                call.trained.append(handle)
-                call.needs_weights = True
-                # A handle's earliest call, which backward reaches last, reduces for all of its calls.
-                if handle not in self._trained:
-                    self._trained.add(handle)
-                    call.reduces.append(handle)
+        # A handle's earliest call, which backward reaches last, reduces for all of its calls.
+        call.reduces = [handle for handle in call.trained if handle not in self._trained]
+        self._trained.update(call.reduces)
         return call
 
     def end(self, call: Call) -> None:

@@ -112,7 +112,7 @@ def _read_in_place(
     values = {}
     for at, handle in enumerate(handles):
         if not moved >> at & 1:
-            gather = handle.shard.resident[handle.dtype]
+            gather = transport.gather(handle.shard, handle.dtype, handle.label)
             views = gather.wait().views(handle.cut.whole, handle.dtype)
             values[handle] = [copy_to(form.device(handle), view) for view in views]
             gather.release()

@@ -205,19 +205,22 @@ def _given(name: str, names: Names, state: State, counters: set[Any]) -> _Given:
                 f"The optimizer's `{key}` for `{name}` has shape {tuple(value.shape)}, but the parameter has "
                 f"{shape}. The state is another model's."
             )
-        if place is None or not (cut if place.owner is None else value.ndim):
-            continue
-        if place.owner is None:
-            piece = place.handle.cut.own.pieces[place.number]
-            ranges[key] = piece.start, piece.stop, piece.shape
-        else:
-            is_mine = place.owner == place.handle.cut.rank
-            ranges[key] = (0, value.numel(), tuple(value.shape)) if is_mine else (0, 0, (0,))
-        try:
-            check_range(value, *ranges[key][:2])
-        except ValueError as error:
-            raise ValueError(f"The optimizer's `{key}` for `{name}` cannot be loaded: {error}.") from None
+        if place and (needed := _needed(place, value, cut)):
+            ranges[key] = needed
+            try:
+                check_range(value, needed[0], needed[1])
+            except ValueError as error:
+                raise ValueError(f"The optimizer's `{key}` for `{name}` cannot be loaded: {error}.") from None
     return _Given(name, place, state, ranges)
+
+
+def _needed(place: Place, value: torch.Tensor, cut: bool) -> _Range | None:
+    if place.owner is None:
+        piece = place.handle.cut.own.pieces[place.number]
+        return (piece.start, piece.stop, piece.shape) if cut else None
+    if not value.ndim:
+        return None
+    return (0, value.numel(), tuple(value.shape)) if place.owner == place.handle.cut.rank else (0, 0, (0,))
 
 
 def _check_alike(members: list[_Given]) -> None:

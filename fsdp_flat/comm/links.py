@@ -88,10 +88,7 @@ def _own_address() -> tuple[int, str]:
 
 def _call(rank: int, peer: int, timeout: float, address: str, port: int, token: str) -> socket.socket:
     try:
-        # Not `create_connection`, whose look-up of names takes longer to import than this to run.
-        link = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-        link.settimeout(timeout)
-        link.connect((address, port))
+        link = socket.create_connection((address, port), timeout)
         link.sendall(_HELLO.pack(token.encode(), rank))
     except OSError as error:
         raise RankLostError(

@@ -14,7 +14,8 @@ class LocalTransport(Transport):
     def gather(self, shard: Shard, dtype: torch.dtype, unit: str) -> Gather:
         if shard.offloaded or dtype != shard.local.dtype:
             return super().gather(shard, dtype, unit)
-        shard.resident[dtype] = Gather(Buffer(shard.local.untyped_storage()), dtype)
+        if dtype not in shard.resident:
+            shard.resident[dtype] = Gather(Buffer(shard.local.untyped_storage()), dtype)
         return shard.resident[dtype]
 
     def reduce_scatter(self, grads: Tensors, cut: Cut, dtype: torch.dtype, out: Buffer, unit: str) -> Pending:

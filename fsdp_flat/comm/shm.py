@@ -167,8 +167,9 @@ class ShmTransport(Transport):
         return bits
 
     def gather(self, shard: Shard, dtype: torch.dtype, unit: str) -> Gather:
-        self.publish(shard, dtype)  # the shard was replaced between a forward and its backward
-        self.open(f"cast {unit}")
+        if dtype not in shard.resident:  # the shard was replaced between a forward and its backward
+            self.publish(shard, dtype)
+            self.open(f"cast {unit}")
         return shard.resident[dtype]
 
     @contextlib.contextmanager

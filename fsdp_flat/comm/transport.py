@@ -54,7 +54,8 @@ class _Pooled(Gather):
     pooled = True
 
     def __init__(self, buffer: Buffer, dtype: torch.dtype, pool: Pool, pending: Pending, unit: str) -> None:
-        self.buffer, self.dtype, self._pool, self._unit = buffer, dtype, pool, unit
+        super().__init__(buffer, dtype)
+        self._pool, self._unit = pool, unit
         self._pending: Pending | None = pending
 
     def wait(self) -> Buffer:
@@ -142,7 +143,7 @@ class Transport:
         self._last_upload = None
 
     def gather(self, shard: Shard, dtype: torch.dtype, unit: str) -> Gather:
-        """Start to assemble the whole flat parameter in a `dtype` in which it is not resident."""
+        """Start to assemble the whole flat parameter in `dtype`."""
         cut, streams = shard.cut, self.streams
         lane = Lane.UPLOAD if shard.offloaded else Lane.GATHER
         buffer = self.pool.take(cut.whole.numel * dtype.itemsize, lane)

@@ -79,7 +79,6 @@ def _step_aside(disable: Callable[..., Iterator[None]], error_message: str) -> I
     """
     with contextlib.ExitStack() as stack:
         while (top := _torch.saved_tensor_hooks()) and isinstance(getattr(top[0], "__self__", None), Capture):
-            hooks = torch.autograd.graph.saved_tensors_hooks(*top)
-            hooks.__exit__()
-            stack.callback(hooks.__enter__)
+            _torch.pop_saved_tensor_hooks()
+            stack.callback(_torch.push_saved_tensor_hooks, *top)
         yield from disable(error_message)
