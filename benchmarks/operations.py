@@ -229,6 +229,8 @@ def measure(model: str, contenders: list[str], operations: list[str], rounds: in
 
     medians, errors = {}, []
     for operation in operations:
+        if operation == "generation" and batch[0].is_floating_point():  # only tokens have prefixes
+            continue
         calls = {}
         for name, subject in subjects.items():
             try:

@@ -27,6 +27,13 @@ def test_every_operation_runs():
     assert " - |" not in table
 
 
+def test_operations_on_images_leave_out_generation():
+    chosen = "--operations", "generation", "clipping"
+    table = printed_by("operations.py", "--models", "convnet", "--rounds", 1, "--contenders", "shm", *chosen)
+    assert "clipping" in table
+    assert "generation" not in table
+
+
 def test_memory_counts_at_least_the_state():
     table = printed_by("memory.py", "--models", "gpt-12x160", "--contenders", "shm")
     beyond_the_state = table.splitlines()[-1].split("|")[3]
