@@ -88,7 +88,8 @@ def _own_address() -> tuple[int, str]:
 
 def _call(rank: int, peer: int, timeout: float, address: str, port: int, token: str) -> socket.socket:
     try:
-        link = socket.create_connection((address, port), timeout)
+        # As bytes, or Python first imports its codec for host names, which takes milliseconds.
+        link = socket.create_connection((address.encode(), port), timeout)  # type: ignore[arg-type]
         link.sendall(_HELLO.pack(token.encode(), rank))
     except OSError as error:
         raise RankLostError(

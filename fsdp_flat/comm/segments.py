@@ -65,7 +65,7 @@ class Segments:
 
     def allocate(self, nbytes: int) -> Region:
         nbytes = rounded(nbytes)
-        # Ranks that disagree on the offset would overwrite each other. In a reserved segment that
+        # Ranks that disagree on the offset would overwrite each other. In a reserved region that
         # harms nothing older, so the check can wait for the next round.
         if ready := self._reserved.get(nbytes):
             self._channel.note(f"allocated {nbytes} bytes of shared memory at {ready[-1].position}")
@@ -80,17 +80,18 @@ class Segments:
 
     @contextlib.contextmanager
     def reserve(self, sizes: list[int]) -> Iterator[None]:
-        """Serve these allocations from `WRITERS` segments in turn, each of which goes when its last has."""
+        """Serve these allocations from `WRITERS` regions in turn, each of which goes when its last has."""
         ends, places = [0] * WRITERS, []
-        for nbytes in map(rounded, sizes if sum(sizes) >= _SMALL_SEGMENT else ()):
+        for nbytes in map(rounded, sizes):
             emptiest = ends.index(min(ends))
             places.append((emptiest, ends[emptiest], nbytes))
             ends[emptiest] += nbytes
         with contextlib.ExitStack() as files:
-            segments = [self._create(nbytes, files) for nbytes in ends if nbytes]
+            small = sum(ends) < _SMALL_SEGMENT
+            regions = [self.allocate(end) if small else self._create(end, files) for end in ends if end]
             files.callback(self._reserved.clear)
             for number, start, nbytes in reversed(places):
-                self._reserved[nbytes].append(segments[number].part(start, nbytes))
+                self._reserved[nbytes].append(regions[number].part(start, nbytes))
             yield
 
     def _create(self, nbytes: int, files: contextlib.ExitStack | None = None) -> Region:
