@@ -4,6 +4,7 @@ Sizes are odd, so that shards need padding and parameters straddle ranks. Every 
 a tensor, so `loss` fits them all.
 """
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -16,6 +17,7 @@ from fsdp_flat.wrap import ModuleWrapPolicy
 WIDTH = 7
 TRANSPORTS = ["shm", "p2p", "collective"]
 STRATEGIES = [ShardingStrategy.FULL_SHARD, ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD]
+both_modes = pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "orig"])
 
 
 class Block(nn.Module):

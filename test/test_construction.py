@@ -14,6 +14,7 @@ from common import (
     assert_same_params,
     backward_both,
     batch,
+    both_modes,
     loss,
     seeded,
     shard,
@@ -28,8 +29,6 @@ from fsdp_flat import CPUOffload, MixedPrecision, ShardingStrategy
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.testing import distributed, run
 from fsdp_flat.wrap import CustomPolicy
-
-both_modes = pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "orig"])
 
 
 def snapshot(module):

@@ -29,7 +29,6 @@ from fsdp_flat import CPUOffload, MixedPrecision, ShardingStrategy
 from fsdp_flat.testing import assert_matches_plain, distributed, plain_backward, run
 
 HYBRID = ShardingStrategy.HYBRID_SHARD
-both_modes = pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "orig"])
 
 
 def on_mesh(*shape):

@@ -15,6 +15,7 @@ from common import (
     assert_same_grads,
     assert_same_params,
     backward_both,
+    both_modes,
     loss,
     shard,
     whole_params,
@@ -23,8 +24,6 @@ from torch import nn
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.testing import assert_matches_plain, distributed
-
-both_modes = pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "orig"])
 
 
 def on_meta(make):

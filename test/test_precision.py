@@ -18,6 +18,7 @@ from common import (
     assert_same_params,
     backward_both,
     batch,
+    both_modes,
     loss,
     pair,
     seeded,
@@ -30,7 +31,6 @@ from fsdp_flat import CPUOffload, MixedPrecision
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.testing import assert_matches_plain, distributed
 
-both_modes = pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "orig"])
 BF16 = MixedPrecision(param_dtype=torch.bfloat16, buffer_dtype=torch.bfloat16)
 
 

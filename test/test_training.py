@@ -16,6 +16,7 @@ from common import (
     assert_same_params,
     backward_both,
     batch,
+    both_modes,
     loss,
     pair,
     seeded,
@@ -29,7 +30,6 @@ from fsdp_flat.testing import assert_matches_plain, distributed, plain_backward
 from fsdp_flat.unit import handles_of, units_in
 from fsdp_flat.wrap import CustomPolicy, always_wrap_policy, enable_wrap, size_based_auto_wrap_policy, wrap
 
-both_modes = pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "orig"])
 all_transports = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
