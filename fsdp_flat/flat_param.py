@@ -32,6 +32,10 @@ def optimizer_params() -> list[nn.Parameter]:
     return [param for handle in set(_HANDLES.values()) for param in handle.params]
 
 
+def params_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def layout_for(params: Sequence[torch.Tensor], world_size: int, param_dtype: torch.dtype | None) -> Layout:
     """The layout of parameters of one dtype, which are computed in `param_dtype` if that is set."""
     dtype = params[0].dtype

@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _torch
-from .flat_param import FlatParamHandle, handle_of
+from .flat_param import FlatParamHandle, handle_of, params_of
 from .runtime import RUNTIME
 from .summon import check_at_rest, summon
 from .unit import UnitModule, wrappers_in
@@ -193,8 +193,7 @@ def _reload_state(optimizer: torch.optim.Optimizer) -> None:
 def _reload_before_steps() -> None:
     def reload(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if _OFFLOADED:
-            params = [param for group in optimizer.param_groups for param in group["params"]]
-            for handle in dict.fromkeys(filter(None, map(handle_of, params))):
+            for handle in dict.fromkeys(filter(None, map(handle_of, params_of(optimizer)))):
                 _reload(handle)
             if optimizer in _OFFLOADED:
                 _reload_state(optimizer)

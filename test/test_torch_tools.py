@@ -5,6 +5,8 @@ import functools
 import json
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,6 +88,19 @@ def test_torchs_static_methods_act_on_our_model_and_still_on_its_own(use_orig_pa
     optimizer.step()
     state = Theirs.optim_state_dict(model, optimizer)["state"]
     torch.testing.assert_close(state["head.weight"]["momentum_buffer"], plain.head.weight.grad)
+
+
+def test_torchs_class_may_be_imported_after_wrapping():
+    script = """
+import torch, fsdp_flat
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+model = fsdp_flat.FullyShardedDataParallel(torch.nn.Linear(2, 3))
+from torch.distributed.fsdp import FullyShardedDataParallel
+with FullyShardedDataParallel.summon_full_params(model):
+    print(*(name for name, _ in model.named_parameters()))
+torch.distributed.destroy_process_group()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("weight bias\n")
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..flat_param import FlatParamHandle
+from ..flat_param import FlatParamHandle, params_of
 from ..optim import WholeOptimizer
 from ..survey import join_names, named_modules, own_parameters
 from ..unit import handles_of, units_in
@@ -24,7 +24,7 @@ def owners_of(optimizer: Any) -> dict[int, int]:
     """By id, the owner of each parameter of an optimizer from `fsdp_flat.optim`. Others have none."""
     if not isinstance(optimizer, WholeOptimizer):
         return {}
-    return {id(p): optimizer.owner_of(p) for group in optimizer.param_groups for p in group["params"]}
+    return {id(p): optimizer.owner_of(p) for p in params_of(optimizer)}
 
 
 def uncompiled(name: str) -> str:

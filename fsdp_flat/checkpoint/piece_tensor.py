@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._torch import no_torch_function
@@ -136,7 +138,7 @@ class PieceTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PieceTensor(elements {self.start} to {self.stop} of {tuple(self.shape)}, {self.dtype})"
 
-    # What `torch.distributed.checkpoint` asks of a tensor. It is slow to import, and here it has been.
+    # What `torch.distributed.checkpoint` asks of a tensor.
 
     def __create_chunk_list__(self) -> list[Any]:
         if _torch.planning_a_broadcast():
@@ -148,17 +150,12 @@ class PieceTensor(torch.Tensor):
         return self._chunks()
 
     def _chunks(self) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
         return [
             ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
             for box in _boxes_by_offsets(self.shape, self.start, self.stop).values()
         ]
 
     def __create_write_items__(self, key: str, _: Any) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-
         return [
             WriteItem(
                 MetadataIndex(key, chunk.offsets),

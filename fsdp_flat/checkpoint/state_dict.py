@@ -7,12 +7,14 @@ All ranks must make each call.
 import collections
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
+from ..flat_param import params_of
 from ..survey import named_modules
 from ..unreduced import attach_grad
 from . import loading, optimizer_loading, scattering
@@ -22,14 +24,11 @@ from .optimizer import State, check_resting, named_state
 from .ranks import groups_of, is_first
 from .values import Form, Kind
 
-if TYPE_CHECKING:
-    from torch.distributed.checkpoint.state_dict import StateDictOptions
-
 Optimizers = Optimizer | Iterable[Optimizer]
 
 
 def get_model_state_dict(
-    model: nn.Module, *, submodules: set[nn.Module] | None = None, options: "StateDictOptions | None" = None
+    model: nn.Module, *, submodules: set[nn.Module] | None = None, options: StateDictOptions | None = None
 ) -> dict[str, Any]:
     """The model's state: by default sharded, and sharing the model's memory."""
     names, chosen = Names(model), _checked(options)
@@ -65,7 +64,7 @@ def get_optimizer_state_dict(
     optimizers: Optimizers,
     *,
     submodules: set[nn.Module] | None = None,
-    options: "StateDictOptions | None" = None,
+    options: StateDictOptions | None = None,
 ) -> dict[str, Any]:
     """The optimizers' state by parameter name: by default sharded, and sharing their memory.
 
@@ -92,7 +91,7 @@ def get_state_dict(
     optimizers: Optimizers,
     *,
     submodules: set[nn.Module] | None = None,
-    options: "StateDictOptions | None" = None,
+    options: StateDictOptions | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The results of `get_model_state_dict` and `get_optimizer_state_dict`."""
     return (
@@ -102,7 +101,7 @@ def get_state_dict(
 
 
 def set_model_state_dict(
-    model: nn.Module, model_state_dict: Mapping[str, Any], *, options: "StateDictOptions | None" = None
+    model: nn.Module, model_state_dict: Mapping[str, Any], *, options: StateDictOptions | None = None
 ) -> Any:
     """Load whole or sharded state. Returns the missing and the unexpected keys."""
     chosen = _checked(options)
@@ -118,7 +117,7 @@ def set_optimizer_state_dict(
     optimizers: Optimizers,
     optim_state_dict: Mapping[str, Any],
     *,
-    options: "StateDictOptions | None" = None,
+    options: StateDictOptions | None = None,
 ) -> None:
     """Load whole or sharded state into all of the optimizers, or into none."""
     for optimizer, loadable in _loadables(model, optimizers, optim_state_dict, _checked(options)):
@@ -131,7 +130,7 @@ def set_state_dict(
     *,
     model_state_dict: Mapping[str, Any],
     optim_state_dict: Mapping[str, Any],
-    options: "StateDictOptions | None" = None,
+    options: StateDictOptions | None = None,
 ) -> Any:
     """Load the model and the optimizers. If either does not fit, neither changes."""
     loadables = _loadables(model, optimizers, optim_state_dict, _checked(options))
@@ -146,9 +145,7 @@ def optimizer_state(names: Names, optimizer: Optimizer, form: Form) -> State:
     return named_state(names, groups, optimizer.state_dict(), form)
 
 
-def _checked(options: "StateDictOptions | None") -> "StateDictOptions":
-    from torch.distributed.checkpoint.state_dict import StateDictOptions  # slow to import
-
+def _checked(options: StateDictOptions | None) -> StateDictOptions:
     options = StateDictOptions() if options is None else options
     if not isinstance(options, StateDictOptions):
         raise TypeError(f"options must be a StateDictOptions, not {options!r}.")
@@ -161,7 +158,7 @@ def _listed(optimizers: Optimizers) -> list[Optimizer]:
     return [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)  # type: ignore[list-item]
 
 
-def _form(names: Names, options: "StateDictOptions") -> Form:
+def _form(names: Names, options: StateDictOptions) -> Form:
     if not options.full_state_dict:
         return Form(Kind.PIECES, options.cpu_offload)
     return Form(Kind.WHOLE, options.cpu_offload, not options.cpu_offload or is_first(groups_of(names.units)))
@@ -176,7 +173,7 @@ def _initialized(names: Names, optimizer: Optimizer) -> Iterator[None]:
     if has_state:
         yield
         return
-    grads = {param: param.grad for group in optimizer.param_groups for param in group["params"]}
+    grads = {param: param.grad for param in params_of(optimizer)}
     rates = [{k: v for k, v in g.items() if k in ("lr", "weight_decay")} for g in optimizer.param_groups]
     try:
         try:
@@ -215,7 +212,7 @@ def _rewind(optimizer: Optimizer) -> None:
 
 
 def _loadables(
-    model: nn.Module, optimizers: Optimizers, saved: Any, options: "StateDictOptions"
+    model: nn.Module, optimizers: Optimizers, saved: Any, options: StateDictOptions
 ) -> list[tuple[Optimizer, State]]:
     if saved and "state" not in saved:
         saved = _unflattened(saved)

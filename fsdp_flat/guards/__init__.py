@@ -31,7 +31,6 @@ from . import backward, fit, fsdp1, norms, steps
 def watch(wrapper: nn.Module) -> None:
     """Guard a model that has just been wrapped."""
     install()
-    fsdp1.redirect()
     fit.enrol(wrapper)
     WATCH.enrol(units_in(wrapper))
 
@@ -44,6 +43,7 @@ def install() -> None:
     _intercept(nn.utils.get_total_norm, norms.norm_over_ranks)  # which `clip_grad_norm_` calls
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
     _torch.around_backward(backward.start)
+    fsdp1.redirect()
 
 
 def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .. import _torch
-from ..flat_param import handle_of
+from ..flat_param import handle_of, params_of
 
 #: Holds the optimizer that is on trial.
 RUNNING: list[Optimizer] = []
@@ -88,7 +88,7 @@ class _Trial(pickle.Pickler):
         super().__init__(self._file)
         self._optimizers = [optimizer]  # and those that it wraps
         self._held: list[Any] = []
-        self._params = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+        self._params = {id(p): p for p in params_of(optimizer)}
         self._by_shape = {param.shape: param for param in self._params.values() if param.dim()}
         self._device = next(iter(self._params.values())).device
         real = [each for param in self._params.values() for each in (param, param.grad)]

@@ -46,10 +46,6 @@ def enrol(wrapper: nn.Module) -> None:
         _WRAPPED_WITH.setdefault(module, tuple(module._parameters.keys()))  # TorchScript's is no dict
 
 
-def params_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 def checked_once(optimizer: torch.optim.Optimizer, params: list[torch.Tensor], args: Any, kwargs: Any) -> Fit:
     """`check_fit`, unless nothing has changed since it passed."""
     fit = _FITS.get(optimizer)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .. import clip
-from ..flat_param import handle_of
+from ..flat_param import handle_of, params_of
 from ..runtime import RUNTIME
 from ..watching import WATCH
 from . import elementwise, fit
@@ -15,7 +15,7 @@ def check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tupl
     """As a pre-hook does, it may return new arguments for the step. `args[0]` is the optimizer."""
     if elementwise.RUNNING:
         return None
-    params = fit.params_of(optimizer)
+    params = params_of(optimizer)
     # Another model may step on a thread of its own, or between a sharded forward and its backward.
     if sharded := any(map(handle_of, params)):
         RUNTIME.settle()

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..api import OptimStateKeyType
 from ..checkpoint.names import Names
+from ..flat_param import params_of
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
 from ..sharded_grad_scaler import ShardedGradScaler
 from ..unit import handles_of, units_in, wrappers_in
@@ -57,7 +58,7 @@ def whole_optimizer_state(
     """What `optimizer.state_dict()` is for the plain model. All ranks must call it."""
     state = FullyShardedDataParallel.full_optim_state_dict(model, optimizer, rank0_only=rank0_only)
     names = Names(model)
-    if not all(names.of(param) for group in optimizer.param_groups for param in group["params"]):
+    if not all(map(names.of, params_of(optimizer))):
         raise ValueError("The optimizer holds a parameter of no prepared model, so its state has no name.")
     return state and _rekey(state, OptimStateKeyType.PARAM_ID, model, optim=optimizer)
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .. import _torch
-from ..flat_param import FlatParamHandle, handle_of
+from ..flat_param import FlatParamHandle, handle_of, params_of
 from ..guards.elementwise import bare_step
-from ..guards.fit import check_fit, params_of
+from ..guards.fit import check_fit
 from ..placeholder import describes, operation_name
 from ..runtime import RUNTIME
 from ..unit import handles_of, units_in

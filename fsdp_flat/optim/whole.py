@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..clip import check_reduced
 from ..errors import RankError, ShardedError
-from ..flat_param import handle_of
+from ..flat_param import handle_of, params_of
 from ..placeholder import COPY_REFUSAL
 from ..unreduced import attach_grad
 from .owners import Seat, Seating, collect, spread
@@ -118,7 +118,7 @@ class WholeOptimizer(Optimizer):
         raise ShardedError(COPY_REFUSAL)
 
     def _all_seats(self) -> list[Seat]:
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = params_of(self)
         if len(params) != len(self._seats) or any(
             a is not b for a, b in zip(params, self._seats, strict=True)
         ):
