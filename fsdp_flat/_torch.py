@@ -34,6 +34,8 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 #: Autograd numbers the nodes that a thread makes.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+#: False in the forward of an `autograd.Function`, but not under a mere `no_grad`.
+forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 #: `saved_tensors_hooks`, without an object and its three calls.
 push_saved_tensor_hooks: Callable[..., None] = torch._C._autograd._push_saved_tensors_default_hooks

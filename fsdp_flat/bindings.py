@@ -43,10 +43,19 @@ def _both(first: type, second: type) -> type:
 
 def _is_argument_of_a_function(param: torch.Tensor) -> bool:
     """Whether an `autograd.Function` that is running was given this very object."""
-    frame, apply = inspect.currentframe(), inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
+    if _torch.forward_ad_enabled():
+        return False
+    # From torch 2.14 on `apply` has no frame, so look for what it calls.
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    forwards = {id(getattr(kind.forward, "__code__", None)) for kind in kinds}
+    frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is apply and any(each is param for each in frame.f_locals["args"]):
-            return True
+        if id(frame.f_code) in forwards:
+            names, rest, _, values = inspect.getargvalues(frame)
+            if any(each is param for each in (*map(values.get, names), *values.get(rest or "", ()))):
+                return True
         frame = frame.f_back
     return False
 

@@ -112,6 +112,17 @@ def test_a_function_gives_its_node_to_the_objects_that_it_returns():
     assert (trained.grad_fn.name(), trained.output_nr) == ("AdoptBackward", 1)
 
 
+def test_forward_ad_is_off_inside_a_function():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return torch.tensor(_torch.forward_ad_enabled())
+
+    with torch.no_grad():
+        assert _torch.forward_ad_enabled()
+        assert not Asks.apply()
+
+
 def test_a_storage_has_an_identity_and_counts_its_tensors():
     tensor = torch.zeros(4)
     storage = tensor.untyped_storage()

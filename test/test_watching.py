@@ -129,11 +129,21 @@ class _Scale(torch.autograd.Function):
         return None, (grad * ctx.saved_tensors[0]).sum(0)
 
 
+class _CastingScale(_Scale):
+    forward = staticmethod(torch.amp.custom_fwd(_Scale.forward, device_type="cpu", cast_inputs=torch.float32))
+
+
+class _ScaleWithoutContext(_Scale):
+    forward = staticmethod(lambda x, weight: x * weight)
+    setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(inputs[0]))
+
+
+@pytest.mark.parametrize("function", [_Scale, _CastingScale, _ScaleWithoutContext])
 @distributed
-def test_sharded_parameter_as_an_argument_of_a_function():
+def test_sharded_parameter_as_an_argument_of_a_function(function):
     def misuse(model):
         def scale(_, args):
-            return _Scale.apply(args[0], model.blocks[0].norm.weight)
+            return function.apply(args[0], model.blocks[0].norm.weight)
 
         with model.stem.register_forward_pre_hook(scale):
             with torch.no_grad():
@@ -142,7 +152,7 @@ def test_sharded_parameter_as_an_argument_of_a_function():
 
     def cured(self, x):
         weight = self.blocks[0].norm.weight
-        return _Scale.apply(x, weight.view_as(weight))
+        return function.apply(x, weight.view_as(weight))
 
     assert_refused(misuse, ShardedError, "`blocks.0.norm.weight` was passed to an autograd.Function")
     same_script(train_and_predict, lambda: Holding(cured), transports=["p2p"])
