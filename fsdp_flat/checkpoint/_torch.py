@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed._state_dict_utils import _gather_state_dict
+from torch.distributed.tensor import DTensor
 
 #: `shell(cls, shape, dtype=, device=, requires_grad=)`: a tensor with a description and no memory.
 shell: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -20,7 +22,7 @@ def gather_foreign(value: torch.Tensor) -> torch.Tensor:
 
 def is_foreign(value: torch.Tensor) -> bool:
     """Whether this is one of torch's own distributed tensors."""
-    return type(value).__name__ in ("DTensor", "ShardedTensor")
+    return isinstance(value, DTensor | ShardedTensor)
 
 
 def running_options(function: str) -> Any:

@@ -140,7 +140,7 @@ class PieceTensor(torch.Tensor):
 
     # What `torch.distributed.checkpoint` asks of a tensor.
 
-    def __create_chunk_list__(self) -> list[Any]:
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
         if _torch.planning_a_broadcast():
             raise ShardedError(
                 "BroadcastingTorchSaveReader needs every rank to hold one block of each tensor, but a piece "
@@ -149,13 +149,13 @@ class PieceTensor(torch.Tensor):
             )
         return self._chunks()
 
-    def _chunks(self) -> list[Any]:
+    def _chunks(self) -> list[ChunkStorageMetadata]:
         return [
             ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
             for box in _boxes_by_offsets(self.shape, self.start, self.stop).values()
         ]
 
-    def __create_write_items__(self, key: str, _: Any) -> list[Any]:
+    def __create_write_items__(self, key: str, _: Any) -> list[WriteItem]:
         return [
             WriteItem(
                 MetadataIndex(key, chunk.offsets),
