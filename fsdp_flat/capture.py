@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _torch
 from .flat_param import FlatParamHandle
@@ -13,6 +14,8 @@ from .tape import Call, Tape, Use
 from .weight import Weight, hook_gradient
 
 _HOOKS_OF = operator.attrgetter("_backward_hooks")
+#: What the graph has in place of a parameter with hooks. A backward that asks for one must reach the other.
+STAND_INS = WeakIdKeyDictionary()
 
 
 class Listener(Protocol):
@@ -49,7 +52,7 @@ class Capture:
             self._by_storage[handle.gather.buffer.id] = use
             if True in use.trainable:
                 has_hooks = _has_hooks(handle)
-                inputs += _inputs_around_hooks(handle) if has_hooks else handle.params
+                inputs += map(_input_for, handle.params) if has_hooks else handle.params
                 hooked |= has_hooks
         if inputs:
             _join_graph(self, weights, *inputs)
@@ -203,9 +206,14 @@ def _has_hooks(handle: FlatParamHandle) -> bool:
         return any(map(_HOOKS_OF, handle.originals))
 
 
-def _inputs_around_hooks(handle: FlatParamHandle) -> list[Any]:
+def _input_for(param: torch.Tensor) -> torch.Tensor:
     """Autograd would call a parameter's hooks with None, so a stand-in takes its place."""
-    return [p.detach().requires_grad_(p.requires_grad) if p._backward_hooks else p for p in handle.params]
+    if not (param._backward_hooks and param.requires_grad):
+        return param
+    if param not in STAND_INS:
+        with _torch.without_dispatch_modes():  # a selective checkpoint would expect this operation again
+            STAND_INS[param] = torch.empty(0, device=param.device, requires_grad=True)
+    return STAND_INS[param]
 
 
 def _forward_hooks(handle: FlatParamHandle, weights: Sequence[torch.Tensor]) -> None:

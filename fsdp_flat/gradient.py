@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from . import _torch, pages
+from .accumulate_hooks import AccumulateHooks
 from .comm import CollectiveTransport, Transport
 from .layout import Cut
 from .options import Options
@@ -41,6 +42,7 @@ class Gradient:
         self.used = 0
         #: Set or None on all ranks alike.
         self.unreduced: Unreduced | None = None
+        self.hooks = AccumulateHooks(params)
         self._cut, self._params, self._options = cut, params, options
         self._pool, self._streams = self.shards.pool, self.shards.streams
         self._offloaded = options.cpu_offload.offload_params
@@ -85,7 +87,9 @@ class Gradient:
         if self.unreduced is None:
             flat = torch.zeros(self._cut.whole.numel, dtype=self._reduce_dtype(), device=self._pool.device)
             self.unreduced = Unreduced(flat, self._cut, self._params, self._options.use_orig_params)
-        self.unreduced.add(*self._take_fresh())
+        grads, used = self._take_fresh()
+        self.unreduced.add(grads, used)
+        self.hooks.due |= used
 
     def reveal(self) -> None:
         """When backward ends, show what `keep` has held back as `.grad`."""
@@ -128,6 +132,7 @@ class Gradient:
             return []
         self.unreduced = None
         used = [index for index in range(len(self._params)) if self.used >> index & 1]
+        self.hooks.due |= self.used
         self.used, self._began = 0, False
         views = self._views()
         for index in used:
@@ -151,6 +156,7 @@ class Gradient:
         """After a failed backward: reductions under way will finish without changing any `.grad`."""
         self._fresh, self.used, self._began = None, 0, False
         self.attempt += 1
+        self.hooks.release()
         self.reveal()
         if any(param.grad is not None for param in self._params):
             self.wait()  # a stream may still be adding to them, and the program is free to zero them next

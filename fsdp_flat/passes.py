@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
 
 from . import _torch
 from .api import BackwardPrefetch
@@ -157,8 +156,8 @@ class Backward(Pass):
                 elif at == call.began:
                     self._replay(tape, at)
 
-    def finish(self) -> list[nn.Parameter]:
-        """Bring every unit to rest, and return the parameters that got a gradient."""
+    def finish(self) -> list[Callable[[], object]]:
+        """Bring every unit to rest. Returns the calls of hooks that have waited for the gradients."""
         self._replay_newer(-1)
         for call in list(self._awake):
             self._retire(call, call.trained)

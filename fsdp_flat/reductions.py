@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
-from torch import nn
 
 from .comm import Transport
 from .flat_param import FlatParamHandle
@@ -15,16 +14,16 @@ class Reductions:
     """Each handle gets `add`, then `start` or `hold_back`. At the end come `wait` and `publish`."""
 
     def __init__(self) -> None:
-        self._touched: set[FlatParamHandle] = set()
+        self._touched: dict[FlatParamHandle, None] = {}
         self._reduced: dict[FlatParamHandle, None] = {}  # in an order that all ranks share
         self._under_way: list[Iterator[None]] = []
 
     def add(self, handle: FlatParamHandle, grads: Sequence[torch.Tensor | None]) -> None:
-        self._touched.add(handle)
+        self._touch(handle)
         handle.gradient.add(grads)
 
     def hold_back(self, handle: FlatParamHandle) -> None:
-        self._touched.add(handle)
+        self._touch(handle)
         for transport in filter(None, (handle.transport, handle.gradient.replicas)):
             transport.channel.note(f"held back the gradients of {handle.label} under no_sync")
         handle.gradient.keep()
@@ -36,7 +35,7 @@ class Reductions:
     def start(self, handle: FlatParamHandle) -> None:
         """Begin to average what has been added for the handle."""
         gradient = handle.gradient
-        self._touched.add(handle)
+        self._touch(handle)
         self._reduced[handle] = None
         if (
             gradient.replicas
@@ -55,12 +54,19 @@ class Reductions:
         while self._under_way:
             self._advance()
 
-    def publish(self, transports: Iterable[Transport], action: str) -> list[nn.Parameter]:
-        """Close the transports, and return the parameters that got an averaged gradient."""
+    def publish(self, transports: Iterable[Transport], action: str) -> list[Callable[[], object]]:
+        """Close the transports, and set each `.grad`. Returns the calls of hooks that waited for it."""
         self._close(transports, action)
-        for handle in self._touched.difference(self._reduced):
-            handle.gradient.reveal()
-        return [param for handle in self._reduced for param in handle.gradient.publish()]
+        calls = []
+        for handle in self._reduced | self._touched:
+            gradient = handle.gradient
+            if handle in self._reduced:
+                gradient.publish()
+            else:
+                gradient.reveal()
+            calls += gradient.hooks.take_due()
+            gradient.hooks.release()
+        return calls
 
     def abandon(self) -> list[Callable[[], object]]:
         """Returns the waits that are still owed."""
@@ -68,6 +74,11 @@ class Reductions:
             handle.gradient.abandon()
         owed: list[Callable[[], object]] = [functools.partial(list, steps) for steps in self._under_way]
         return owed + [handle.gradient.wait for handle in self._reduced]
+
+    def _touch(self, handle: FlatParamHandle) -> None:
+        if handle not in self._touched:
+            self._touched[handle] = None
+            handle.gradient.hooks.hold()
 
     def _advance(self) -> None:
         for steps in list(self._under_way):

@@ -250,14 +250,13 @@ class Runtime:
 
             def finish() -> None:
                 try:
-                    params = backward.finish()
+                    hooks = backward.finish()
                 except BaseException:  # its traceback keeps this callback alive, past any `zero_grad`
                     self._abandon_backward(backward)
                     raise
                 self._backward = None
-                for param in params:
-                    for hook in (param._post_accumulate_grad_hooks or {}).values():
-                        hook(param)
+                for hook in hooks:
+                    hook()
 
             # Autograd drops the callback unrun when backward fails, which is the only sign we get.
             self._callback = weakref.ref(finish, lambda _: self._abandon_backward(backward))

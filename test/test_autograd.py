@@ -1,5 +1,6 @@
 """Outputs, missing gradients, hooks and several models give the plain model's result."""
 
+import collections
 import copy
 import dataclasses
 
@@ -141,6 +142,26 @@ def test_gradient_hooks_on_what_the_optimizer_sees():
 
 
 @distributed
+def test_a_parameter_with_a_hook_can_be_asked_for():
+    def script(model):
+        params = list(model.blocks[1].parameters())
+        for param in model.parameters():
+            param.register_hook(lambda grad: grad * 2)
+        train(model, lambda model, step: loss(model, step=step).backward(inputs=params))
+
+    def check(_, model):
+        param = next(model.parameters())
+        param.register_hook(lambda grad: grad * 2)
+        x = batch().requires_grad_()
+        assert torch.autograd.grad(model(x).sum(), x)[0].any()
+        with pytest.raises(RuntimeError, match="cannot return the gradients of the sharded parameters"):
+            torch.autograd.grad(loss(model), [param], allow_unused=True)
+
+    same_script(script)
+    for_each_setting(check)
+
+
+@distributed
 def test_module_hooks():
     def script(model):
         seen = []
@@ -169,6 +190,57 @@ def test_optimizer_in_backward_hooks():
             backward(model, index)
         train(plain)
         torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+    for_each_setting(check)
+
+
+@pytest.mark.parametrize("penalty", [False, True])
+@pytest.mark.parametrize("set_to_none", [True, False])
+@distributed
+def test_accumulate_hooks_run_once_for_each_gradient(set_to_none, penalty):
+    def script(model):
+        seen = collections.Counter()
+        for name, param in model.named_parameters():
+            param.register_post_accumulate_grad_hook(
+                lambda p, name=name: (p.grad.mul_(0.5), seen.update([name]))[1]
+            )
+        optimizer = sgd(model)
+        for step in range(4):
+            optimizer.zero_grad(set_to_none)
+            value = model(batch(step=step), with_head=step % 2 == 0).square().mean()
+            if penalty:
+                value = value + sum(param.square().sum() for param in model.parameters())
+            value.backward()
+            average(model)
+            optimizer.step()
+        return dict(seen)
+
+    def forward(self, x, with_head):
+        x = self.blocks[2](self.blocks[1](self.blocks[0](self.blocks[0](self.stem(x)))))
+        return self.head(x) if with_head else x
+
+    same_script(script, net_with(forward), modes=ORIG)
+
+
+@distributed
+def test_accumulate_hooks_under_no_sync_and_after_a_failure():
+    def check(_, model):
+        seen, param = [], next(model.parameters())
+        hook = param.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad is not None))
+        with model.no_sync():
+            backward(model, 0)
+        backward(model, 1)
+        assert seen == [True] * 2
+        x = batch().requires_grad_()
+        x.register_hook(lambda _: 1 / 0)
+        doubled = x * 2
+        with pytest.raises(ZeroDivisionError):
+            model(doubled).sum().backward()
+        backward(model, 2)
+        assert seen == [True] * 3
+        hook.remove()
+        backward(model, 3)
+        assert seen == [True] * 3
 
     for_each_setting(check)
 

@@ -1,0 +1,58 @@
+"""Hooks from `register_post_accumulate_grad_hook`, which must wait until the gradient is there."""
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from . import _torch
+
+_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+class AccumulateHooks:
+    """Those of a handle's params. A backward calls `hold` first, and `release` last.
+
+    Autograd would run them when it has left the unit, though it gives the params nothing then.
+    """
+
+    def __init__(self, params: list[nn.Parameter]) -> None:
+        #: The params that have got a gradient since `hold`, with a bit for each.
+        self.due = 0
+        self._params = params
+        self._held: dict[int, tuple[dict[Any, Any], RemovableHandle]] = {}
+
+    def hold(self) -> None:
+        self.due = 0
+        for index, param in enumerate(self._params) if any(map(_HOOKS_OF, self._params)) else ():
+            if (hooks := _HOOKS_OF(param)) and param.requires_grad:
+                with _torch.without_torch_function():
+                    param._post_accumulate_grad_hooks = collections.OrderedDict()
+                    node = torch.autograd.graph.get_gradient_edge(param).node
+                self._held[index] = hooks, node.register_prehook(functools.partial(self._notice, index))
+
+    def take_due(self) -> list[Callable[[], object]]:
+        """The calls that are owed by now."""
+        due, self.due = self.due, 0
+        return [
+            functools.partial(hook, self._params[index])
+            for index, (hooks, _) in self._held.items()
+            if due >> index & 1
+            for hook in hooks.values()
+        ]
+
+    def release(self) -> None:
+        while self._held:
+            index, (hooks, noticing) = self._held.popitem()
+            noticing.remove()
+            hooks.update(_HOOKS_OF(self._params[index]))  # any that this backward has registered
+            self._params[index]._post_accumulate_grad_hooks = hooks
+
+    def _notice(self, index: int, grads: Sequence[torch.Tensor | None]) -> None:
+        """A penalty on the shards in the loss does give them a gradient through autograd."""
+        self.due |= (grads[0] is not None) << index
