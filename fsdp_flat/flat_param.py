@@ -27,9 +27,13 @@ def handle_of(param: torch.Tensor) -> "FlatParamHandle | None":
     return _HANDLES.get(id(param))
 
 
+def all_handles() -> set["FlatParamHandle"]:
+    return set(_HANDLES.values())
+
+
 def optimizer_params() -> list[nn.Parameter]:
     """Every sharded parameter of this process."""
-    return [param for handle in set(_HANDLES.values()) for param in handle.params]
+    return [param for handle in all_handles() for param in handle.params]
 
 
 def params_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler, OptState
 
 from fsdp_flat.comm import any_rank
+from fsdp_flat.flat_param import all_handles
 
 __all__ = ["ShardedGradScaler"]
 
@@ -42,6 +43,15 @@ class ShardedGradScaler(GradScaler):
             enabled=enabled,
         )
         self.process_group = process_group
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiply by the scale, unless the backward that follows would apply the scaled gradients."""
+        if self._enabled and any(each.gradient.follower and each.gradient.calls for each in all_handles()):
+            raise RuntimeError(
+                "step_in_backward would apply gradients before they are unscaled. Use the usual step with a "
+                "gradient scaler, or train in bfloat16, which needs none."
+            )
+        return super().scale(outputs)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         """Unscale if that is still to do, then step unless any rank overflowed. All ranks must call it."""

@@ -16,11 +16,14 @@ from common import (
     seeded,
     shard,
 )
+from replica import ORIG, average, backward, refused, same_script, train
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_flat import CPUOffload, MixedPrecision, ShardingStrategy
+from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat.optim import step_in_backward
+from fsdp_flat.sharded_grad_scaler import ShardedGradScaler
 from fsdp_flat.testing import distributed
 
 
@@ -110,6 +113,145 @@ def test_matches_the_plain_model_when_ranks_use_different_parameters():
             optimizer.step()
             optimizer.zero_grad()
     assert_same_params(model, plain)
+
+
+def early_if_sharded(model, optimizer):
+    if isinstance(model, FSDP):
+        step_in_backward(model, optimizer)
+    return optimizer
+
+
+@distributed
+def test_a_closure_may_run_the_backward():
+    def script(model):
+        optimizer = early_if_sharded(model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9))
+        for step in range(3):
+            optimizer.step(lambda step=step: (optimizer.zero_grad(), backward(model, step), average(model)))
+
+    same_script(script)
+
+
+@distributed
+def test_accumulate_hooks_act_before_the_update():
+    def script(model):
+        optimizer = early_if_sharded(model, torch.optim.SGD(model.parameters(), lr=0.05))
+        for param in model.parameters():
+            param.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(-0.5), None)[1])
+        for step in range(3):
+            backward(model, step)
+            average(model)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    same_script(script)
+
+
+@distributed
+def test_a_subclass_may_call_the_step_of_its_base():
+    class Subclass(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    def work(model, step):
+        backward(model, step)
+        if isinstance(model, FSDP):
+            assert all("step_in_backward has used" in repr(param.grad) for param in model.parameters())
+
+    def script(model):
+        torch.optim.SGD(model.parameters())  # from now on the base's step runs hooks too
+        train(model, work, optimizer=early_if_sharded(model, Subclass(model.parameters(), lr=0.05)))
+
+    same_script(script)
+
+
+class Counting(torch.optim.Optimizer):
+    """Divides its rate by the number of the step, which it keeps in the dict `place(self, group, param)`."""
+
+    def __init__(self, params, place):
+        super().__init__(params, {"lr": 0.05})
+        self.place, self.own = place, {}
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        places = {
+            param: self.place(self, group, param) for param in group["params"] if param.grad is not None
+        }
+        for place in {id(each): each for each in places.values()}.values():
+            place["count"] = place.get("count", 0) + 1
+        for param, place in places.items():
+            param.sub_(param.grad, alpha=group["lr"] / place["count"])
+
+
+@distributed
+def test_an_optimizer_must_count_its_steps_for_each_parameter():
+    def script(model):
+        counting = Counting(model.parameters(), lambda self, group, param: self.state[param])
+        train(model, optimizer=early_if_sharded(model, counting))
+
+    same_script(script, modes=ORIG)
+    model = shard(seeded())
+    for place in lambda self, group, param: group, lambda self, group, param: self.own:
+        with refused(model, ValueError, "one unit at a time, but in a trial Counting"):
+            step_in_backward(model, Counting(model.parameters(), place))
+
+
+@distributed
+def test_refuses_an_optimizer_that_takes_a_total():
+    class Clipping(torch.optim.SGD):
+        def step(self):
+            torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+            super().step()
+
+    class Exchanging(torch.optim.SGD):
+        def step(self):
+            dist.all_reduce(torch.ones(1))
+            super().step()
+
+    model = shard(seeded())
+    for kind in Clipping, Exchanging:
+        with refused(model, ValueError, "one unit at a time"):
+            step_in_backward(model, kind(model.parameters()))
+
+
+@pytest.mark.parametrize("rate", [0.01, torch.tensor(0.01)], ids=["float", "tensor"])
+@distributed
+def test_refuses_a_rate_that_is_set_after_backward(rate):
+    model = shard(seeded())
+    step_in_backward(model, optimizer := torch.optim.AdamW(model.parameters(), lr=rate))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    train(model, optimizer=optimizer)
+    schedule.step()
+    backward(model, 0)
+    schedule.step()
+    with pytest.raises(RuntimeError, match="`lr` in param_groups changed"):
+        optimizer.step()
+    train(model, optimizer=optimizer)
+
+
+@distributed
+def test_a_batch_cannot_be_skipped_but_training_can_go_on():
+    model = shard(seeded())
+    step_in_backward(model, optimizer := adamw(model))
+    for dropping, following in (model.blocks[1], optimizer.step), (optimizer, lambda: backward(model, 1)):
+        backward(model, 0)
+        dropping.zero_grad()
+        with refused(model, RuntimeError, "cannot skip a batch"):
+            following()
+        backward(model, 2)
+        assert all("step_in_backward has used" in repr(param.grad) for param in model.parameters())
+        optimizer.step()
+
+
+@distributed
+def test_refuses_a_scaler_before_any_update():
+    model = shard(seeded())
+    early = step_in_backward(model, adamw(model))
+    with refused(model, RuntimeError, "before they are unscaled"):
+        ShardedGradScaler("cpu").scale(loss(model)).backward()
+    ShardedGradScaler("cpu", enabled=False).scale(loss(model)).backward()
+    early.remove()
+    ShardedGradScaler("cpu").scale(loss(model)).backward()
 
 
 @distributed

@@ -6,6 +6,7 @@ options that it was built with, however it stores them, and keeps no trace of th
 
 import collections
 import contextlib
+import functools
 import inspect
 import io
 import math
@@ -14,6 +15,7 @@ import random
 import types
 import warnings
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -26,8 +28,16 @@ from torch.utils._pytree import tree_leaves
 from .. import _torch
 from ..flat_param import handle_of, params_of
 
-#: Holds the optimizer that is on trial.
-RUNNING: list[Optimizer] = []
+
+class Stepping(Enum):
+    """Why we step an optimizer ourselves."""
+
+    ON_PIECES = auto()  # to compare them with whole tensors
+    BY_UNITS = auto()  # in backward, or in its trial
+
+
+#: Not empty during such a step. Its `super().step()` may run our hooks, which then do nothing.
+RUNNING: list[Stepping] = []
 OPT_OUT = "If it is meant to run on shards, set `optimizer.accepts_shards = True`."
 
 _STEPS, _PARAMS_OF_A_GROUP = 8, 32
@@ -42,17 +52,31 @@ def accepts_shards(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "accepts_shards", False))
 
 
+def is_torchs(optimizer: Optimizer) -> bool:
+    """torch's own optimizers are known, and need no trial."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def bare_step(optimizer: Optimizer) -> Callable[..., Any]:
     """The class's `step` without torch's wrapper, so that hooks and schedulers do not see the call."""
     return inspect.unwrap(type(optimizer).step, stop=lambda step: not getattr(step, "hooked", False))
 
 
+@contextlib.contextmanager
+def running(why: Stepping) -> Iterator[None]:
+    RUNNING.append(why)
+    try:
+        yield
+    finally:
+        RUNNING.pop()
+
+
 def is_elementwise(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """False if `step(*args, **kwargs)` is shown to go wrong on shards. Needs no other rank."""
     try:
-        trial = _Trial(optimizer, args, kwargs)
+        trial = _Trial(Stepping.ON_PIECES, optimizer, args, kwargs)
         piece = trial.run(whole=False)
-        if _agree(trial.run(whole=True), piece):
+        if _agree([moved[:_PIECE] for moved in trial.run(whole=True)], piece):
             return True
         if _agree(trial.run(whole=False), piece):
             return False
@@ -69,22 +93,35 @@ def is_elementwise(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str
     return True
 
 
-def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.allclose(first, second, rtol=1e-4, atol=_QUIET * 1e-5, equal_nan=True)
+def steps_alike(optimizer: Optimizer, other_step: Callable[[], None]) -> bool:
+    """False if `other_step`, which steps this optimizer, is shown to give other results than its own step."""
+    try:
+        trial = _Trial(Stepping.BY_UNITS, optimizer, (), {})
+        usual = trial.run(whole=True)
+        repeats = _agree(trial.run(whole=True), usual)
+        return not repeats or _agree(trial.run(whole=True, step=other_step), usual)
+    except _Verdict as verdict:
+        return not verdict.exchanges
+    except Exception:  # of which `is_elementwise` warns
+        return True
+
+
+def _agree(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    return torch.allclose(torch.cat(first), torch.cat(second), rtol=1e-4, atol=_QUIET * 1e-5, equal_nan=True)
 
 
 class _Verdict(BaseException):
     """Ends a trial early, past any `except Exception` of the optimizer's."""
 
-    def __init__(self, fits: bool) -> None:
-        self.fits = fits
+    def __init__(self, fits: bool, exchanges: bool = False) -> None:
+        self.fits, self.exchanges = fits, exchanges
 
 
 class _Trial(pickle.Pickler):
     """Pickling visits all that the optimizer holds, and lets us choose what stands for each thing."""
 
-    def __init__(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._file = io.BytesIO()
+    def __init__(self, why: Stepping, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        self._why, self._file = why, io.BytesIO()
         super().__init__(self._file)
         self._optimizers = [optimizer]  # and those that it wraps
         self._held: list[Any] = []
@@ -107,8 +144,8 @@ class _Trial(pickle.Pickler):
         self._held.append(value)
         return len(self._held) - 1
 
-    def run(self, whole: bool) -> torch.Tensor:
-        """How far some steps move the pieces, alone or as part of whole tensors."""
+    def run(self, whole: bool, step: Callable[[], None] | None = None) -> list[torch.Tensor]:
+        """How far some steps move each parameter, which is a whole tensor or only its piece."""
         made: dict[int, Any] = {}
         reader = pickle.Unpickler(io.BytesIO(self._file.getvalue()))  # of what this object has just written
 
@@ -129,14 +166,15 @@ class _Trial(pickle.Pickler):
                 if isinstance(group.get("lr"), float | int):  # in a warm-up nothing would move
                     group["lr"] = max(group["lr"], 1e-2)
             stand_ins = [made[key] for key in self._params]
-            before = _pieces(params)
-            for step in range(_STEPS):
-                values = _values(1 + step, _LOUD).to(self._device)
+            before = [param.detach().clone() for param in params]
+            step = step or functools.partial(bare_step(optimizer), optimizer, *args, **kwargs)
+            for number in range(_STEPS):
+                values = _values(1 + number, _LOUD).to(self._device)
                 for param in stand_ins:
                     param.grad = values[: param.numel()].view(param.shape).clone()
                 with _Sandbox(self._real, stand_ins):
-                    bare_step(optimizer)(optimizer, *args, **kwargs)
-        return _pieces(params) - before
+                    step()
+        return [(param.detach() - old).flatten().cpu() for param, old in zip(params, before, strict=True)]
 
     def _stand_in(self, value: Any, whole: bool) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -161,15 +199,14 @@ class _Trial(pickle.Pickler):
     def _apart(self) -> Iterator[None]:
         """Leave no trace in random numbers, nor in what `torch.compile` has cached."""
         device, state = self._device, random.getstate()
-        RUNNING.append(self._optimizers[0])
         try:
             with (
+                running(self._why),
                 torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
                 torch.compiler.set_stance("force_eager"),
             ):
                 yield
         finally:
-            RUNNING.pop()
             random.setstate(state)
 
 
@@ -187,7 +224,8 @@ class _Sandbox(TorchDispatchMode):
         if "c10d" in func.namespace:
             # Sharing statistics shows that it knows of shards. Overwriting shards takes them for replicas.
             shards = _storages([each for param in self._stand_ins for each in (param, param.grad)])
-            raise _Verdict(not (used & shards and func.name() in ("c10d::allreduce_", "c10d::broadcast_")))
+            overwrites = used & shards and func.name() in ("c10d::allreduce_", "c10d::broadcast_")
+            raise _Verdict(not overwrites, exchanges=True)
         result = func(*args, **(kwargs or {}))
         return result.fill_(1) if torch.Tag.nondeterministic_seeded in func.tags else result
 
@@ -230,10 +268,6 @@ def _values(seed: int, rest: float) -> torch.Tensor:
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(_ROWS * _COLUMNS, generator=generator, dtype=torch.float32, device="cpu")
     return torch.cat([(values[:_PIECE] + 1) * _QUIET, values[_PIECE:] * rest])
-
-
-def _pieces(params: list[nn.Parameter]) -> torch.Tensor:
-    return torch.cat([param.detach().flatten()[:_PIECE].cpu() for param in params])
 
 
 def _storages(values: list[Any]) -> set[int]:

@@ -66,7 +66,7 @@ def check_fit(optimizer: torch.optim.Optimizer, params: list[torch.Tensor], args
         _check_scaler()
     if elementwise.accepts_shards(optimizer):
         handles = []
-    elif not type(optimizer).__module__.startswith("torch.optim."):
+    elif not elementwise.is_torchs(optimizer):
         _check_elementwise(optimizer, handles, args, kwargs)
     transports = {each for handle in handles for each in (handle.topology.shards, handle.topology.replicas)}
     channels = {transport.channel for transport in transports if transport}

@@ -7,7 +7,7 @@ import torch
 
 from .. import _torch, clip
 from ..flat_param import optimizer_params
-from . import elementwise
+from .elementwise import RUNNING, Stepping
 
 
 def norm_over_ranks(
@@ -18,7 +18,7 @@ def norm_over_ranks(
     foreach: Any = None,
 ) -> Any:
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-    if elementwise.RUNNING:  # in earnest it will cover all ranks, and so not depend on the pieces
+    if Stepping.ON_PIECES in RUNNING:  # in earnest it will cover all ranks, and so not depend on the pieces
         return torch.ones(())
     owners = {_place(param.grad): param for param in optimizer_params() if param.grad is not None}
     places = [_place(grad) for grad in tensors] if owners else []

@@ -1,5 +1,6 @@
 """The checks before every optimizer step, which refuse a wrong one before it changes a weight."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,18 +30,22 @@ def check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tupl
     action = f"stepped an optimizer with lr={rate:g}" if isinstance(rate, float) else "stepped an optimizer"
     for channel in channels:
         channel.note_on(optimizer, action)
+    return after_gradients(lambda: _check_gradients(params), args, kwargs)
+
+
+def after_gradients(action: Callable[[], None], args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """What a step's pre-hook returns, to run `action` now or after the closure that makes the gradients."""
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     if not callable(closure):
-        _check_gradients(params)
+        action()
         return None
 
-    def checked() -> Any:
-        """The closure may run the backward that averages what `no_sync` has held back."""
+    def both() -> Any:
         loss = closure()
-        _check_gradients(params)
+        action()
         return loss
 
-    return ((args[0], checked), kwargs) if len(args) == 2 else (args, {**kwargs, "closure": checked})
+    return ((args[0], both), kwargs) if len(args) == 2 else (args, {**kwargs, "closure": both})
 
 
 def _check_gradients(params: list[torch.Tensor]) -> None:

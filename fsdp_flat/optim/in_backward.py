@@ -1,16 +1,20 @@
 """An optimizer step for each unit inside backward, so that a whole gradient shard never exists."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from .. import _torch
 from ..flat_param import FlatParamHandle, handle_of, params_of
-from ..guards.elementwise import bare_step
+from ..guards.elementwise import RUNNING, Stepping, bare_step, is_torchs, running, steps_alike
 from ..guards.fit import check_fit
+from ..guards.steps import after_gradients
 from ..placeholder import describes, operation_name
 from ..runtime import RUNTIME
 from ..unit import handles_of, units_in
@@ -42,7 +46,7 @@ class _Spent(torch.Tensor):
 class StepInBackward:
     """What `step_in_backward` returns."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         if isinstance(optimizer, WholeOptimizer):
             raise TypeError("step_in_backward needs an elementwise optimizer, not a WholeOptimizer.")
         params = params_of(optimizer)
@@ -53,11 +57,19 @@ class StepInBackward:
             raise ValueError("step_in_backward needs a wrapped model, and an optimizer over its parameters.")
         if any(handle.gradient.follower for handle in self._handles):
             raise ValueError("step_in_backward is already on for this model. It takes one optimizer.")
+        if not (is_torchs(optimizer) or steps_alike(optimizer, lambda: _step_one_by_one(optimizer))):
+            raise ValueError(
+                f"step_in_backward needs an optimizer that can update one unit at a time, but in a trial "
+                f"{type(optimizer).__name__} then gave other results. It may count its steps outside the "
+                "parameters' state, or take a total over them. Use the usual step."
+            )
         self._optimizer = optimizer
-        self._update = bare_step(optimizer)  # hooks and schedulers must see one step for each batch
-        self._updated: dict[FlatParamHandle, None] = {}
-        self._groups: dict[int, int] = {}  # each parameter's group, found anew for each batch
-        self._hook = optimizer.register_step_pre_hook(lambda *_: self._end_batch())
+        #: The parameters of each handle that this batch has updated.
+        self._updated: dict[FlatParamHandle, list[torch.Tensor]] = {}
+        # As they were at the batch's first update:
+        self._groups: dict[int, int] = {}
+        self._options: list[dict[str, Any]] = []
+        self._hook = optimizer.register_step_pre_hook(self._before_step)
         for handle in self._handles:
             handle.gradient.follower = functools.partial(self._follow, handle)
         self._end_batch()
@@ -70,19 +82,43 @@ class StepInBackward:
         for handle in self._handles:
             handle.gradient.follower = None
 
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        return None if RUNNING else after_gradients(self._finish, args, kwargs)
+
+    def _finish(self) -> None:
+        """End the batch, and refuse what the program has done too late for it."""
+        self._refuse_if_dropped()
+        pairs = zip(self._options, _options_of(self._optimizer), strict=False)
+        # Lists compare by identity first, so that NaN and arrays pass.
+        changed = [key for old, new in pairs for key in old if [old[key]] != [new.get(key)]]
+        self._end_batch()
+        if changed:
+            raise RuntimeError(
+                f"step_in_backward had begun to update the parameters when `{changed[0]}` in param_groups "
+                "changed. Set it before backward(). If the optimizer itself changes it, use the usual step."
+            )
+
+    def _refuse_if_dropped(self) -> None:
+        if not all(isinstance(param.grad, _Spent) for each in self._updated.values() for param in each):
+            self._end_batch()
+            raise RuntimeError(
+                "step_in_backward had already applied gradients that were then dropped or replaced, as by "
+                "zero_grad() before optimizer.step(). It cannot skip a batch, nor one whose backward failed. "
+                "Go on from the updated weights, or load a checkpoint."
+            )
+
     def _end_batch(self) -> None:
-        for handle in self._updated:
-            for param in handle.params:
-                if isinstance(param.grad, _Spent):
-                    param.grad = None
+        for param in itertools.chain(*self._updated.values()):
+            if isinstance(param.grad, _Spent):
+                param.grad = None
         for handle in self._handles:
             handle.gradient.calls = 0
-        self._updated.clear()
-        self._groups.clear()
+        self._updated, self._groups, self._options = {}, {}, []
 
     def _follow(self, handle: FlatParamHandle, reduction: Iterator[None]) -> Iterator[None]:
         gradient = handle.gradient
         if handle in self._updated or not gradient.sync:
+            self._refuse_if_dropped()
             raise RuntimeError(_NO_ACCUMULATION)
         if gradient.calls != 1:  # more gradients may come, so `optimizer.step()` does this one
             yield from reduction
@@ -100,34 +136,65 @@ class StepInBackward:
         for channel in replicas:
             gradient.used = channel.agree(action, bits=gradient.used).bits
         if params := gradient.publish():
+            for hook in gradient.hooks.take_due():
+                hook()
             handle.transport.finish_uploads()
-            self._step(params)
-            self._updated[handle] = None
+            self._updated[handle] = self._step(params)
             gradient.free()
 
-    def _step(self, params: list[nn.Parameter]) -> None:
-        groups = self._optimizer.param_groups
+    def _step(self, params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Update those of the parameters that the optimizer has, and return them."""
         if not self._groups:
-            self._groups = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
-        params = [param for param in params if id(param) in self._groups]
-        everyone = [group["params"] for group in groups]
-        try:
-            for index, group in enumerate(groups):
-                group["params"] = [param for param in params if self._groups[id(param)] == index]
-            self._update(self._optimizer)
-        finally:
-            for group, members in zip(groups, everyone, strict=True):
-                group["params"] = members
-        for param in params:
+            self._groups, self._options = _groups_of(self._optimizer), _options_of(self._optimizer)
+        mine = [param for param in params if id(param) in self._groups]
+        with running(Stepping.BY_UNITS):
+            _step_only(self._optimizer, mine, self._groups)
+        for param in mine:
             param.grad = None
             param.grad = _torch.alias_as(_Spent, param.new_empty(()).expand(param.shape))
+        return mine
 
 
-def step_in_backward(model: nn.Module, optimizer: torch.optim.Optimizer) -> StepInBackward:
+def _groups_of(optimizer: Optimizer) -> dict[int, int]:
+    """The number of each parameter's group, by its id."""
+    return {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
+
+
+def _options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A tensor stands as its version, since reading it would make the host wait for the device."""
+    groups = [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+    return tree_map_only(torch.Tensor, lambda tensor: (id(tensor), tensor._version), groups)
+
+
+def _step_only(optimizer: Optimizer, params: list[torch.Tensor], group_of: dict[int, int]) -> None:
+    groups = optimizer.param_groups
+    everyone = [group["params"] for group in groups]
+    try:
+        for index, group in enumerate(groups):
+            group["params"] = [param for param in params if group_of[id(param)] == index]
+        bare_step(optimizer)(optimizer)  # hooks and schedulers must see one step for each batch
+    finally:
+        for group, members in zip(groups, everyone, strict=True):
+            group["params"] = members
+
+
+def _step_one_by_one(optimizer: Optimizer) -> None:
+    """A batch as the optimizer sees it, if each parameter is a unit."""
+    group_of = _groups_of(optimizer)
+    for param in params_of(optimizer):
+        _step_only(optimizer, [param], group_of)
+        param.grad = None
+    bare_step(optimizer)(optimizer)
+
+
+def step_in_backward(model: nn.Module, optimizer: Optimizer) -> StepInBackward:
     """Make each backward update a unit as soon as its gradient is reduced, and free that gradient.
 
     The training loop stays as it is, and so do its results: `optimizer.step()` updates what is left,
     such as a unit that was called twice. All ranks must call this. Accumulation, clipping by the
-    global norm and gradient scaling are refused.
+    global norm, gradient scaling and skipping a batch after its backward are refused.
     """
     return StepInBackward(model, optimizer)
