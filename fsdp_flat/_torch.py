@@ -7,7 +7,8 @@ The dictionaries of `nn.Module` (`_parameters`, `_buffers`, `_modules`, the hook
 import contextlib
 import datetime
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,8 +35,6 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 #: Autograd numbers the nodes that a thread makes.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
-#: False in the forward of an `autograd.Function`, but not under a mere `no_grad`.
-forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 #: `saved_tensors_hooks`, without an object and its three calls.
 push_saved_tensor_hooks: Callable[..., None] = torch._C._autograd._push_saved_tensors_default_hooks
@@ -52,6 +51,27 @@ def in_backward() -> bool:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the walk over its arguments that only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def function_arguments() -> Iterator[Any]:
+    """What the `autograd.Function`s whose forward is running were given."""
+    if torch._C._is_fwd_grad_enabled():  # such a forward turns it off, and a mere `no_grad` does not
+        return
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # From torch 2.14 on `apply` has no frame, so those that it calls count too.
+    entries = torch.autograd.Function.apply, *(kind.forward for kind in kinds)
+    codes = {id(getattr(entry, "__code__", None)) for entry in entries}
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if id(frame.f_code) in codes:
+            names, rest, _, values = inspect.getargvalues(frame)
+            more = values.get(rest or "")
+            for each in *map(values.get, names), *(more if isinstance(more, tuple | list) else ()):
+                yield each
+                if isinstance(each, torch._C._FunctionBase):  # the context, which a rebound name cannot fool
+                    yield from (getattr(node, "variable", None) for node, _ in each.next_functions)
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

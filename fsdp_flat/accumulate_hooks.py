@@ -1,10 +1,9 @@
 """Hooks from `register_post_accumulate_grad_hook`, which must wait until the gradient is there."""
 
-import collections
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +12,15 @@ from torch.utils.hooks import RemovableHandle
 from . import _torch
 
 _HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+class _Held(NamedTuple):
+    """Keeps a hook's place, so that its handle can still remove it."""
+
+    hook: Callable[[torch.Tensor], object]
+
+    def __call__(self, param: torch.Tensor) -> None:
+        pass
 
 
 class AccumulateHooks:
@@ -31,8 +39,8 @@ class AccumulateHooks:
         self.due = 0
         for index, param in enumerate(self._params) if any(map(_HOOKS_OF, self._params)) else ():
             if (hooks := _HOOKS_OF(param)) and param.requires_grad:
+                hooks.update({key: _Held(hook) for key, hook in hooks.items()})
                 with _torch.without_torch_function():
-                    param._post_accumulate_grad_hooks = collections.OrderedDict()
                     node = torch.autograd.graph.get_gradient_edge(param).node
                 self._held[index] = hooks, node.register_prehook(functools.partial(self._notice, index))
 
@@ -40,18 +48,18 @@ class AccumulateHooks:
         """The calls that are owed by now."""
         due, self.due = self.due, 0
         return [
-            functools.partial(hook, self._params[index])
+            functools.partial(each.hook, self._params[index])
             for index, (hooks, _) in self._held.items()
             if due >> index & 1
-            for hook in hooks.values()
+            for each in hooks.values()
+            if type(each) is _Held
         ]
 
     def release(self) -> None:
         while self._held:
-            index, (hooks, noticing) = self._held.popitem()
+            _, (hooks, noticing) = self._held.popitem()
             noticing.remove()
-            hooks.update(_HOOKS_OF(self._params[index]))  # any that this backward has registered
-            self._params[index]._post_accumulate_grad_hooks = hooks
+            hooks.update({key: each.hook for key, each in hooks.items() if type(each) is _Held})
 
     def _notice(self, index: int, grads: Sequence[torch.Tensor | None]) -> None:
         """A penalty on the shards in the loss does give them a gradient through autograd."""

@@ -1,7 +1,6 @@
 """Which tensor a module's attribute shows: a whole weight while it is bound, else what is at rest."""
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -39,25 +38,6 @@ def _annotations(param: torch.Tensor) -> dict[str, Any]:
 def _both(first: type, second: type) -> type:
     """For a forward that asks for a subclass of `nn.Parameter`, or calls its methods."""
     return first if issubclass(first, second) else type(first.__name__, (first, second), {})
-
-
-def _is_argument_of_a_function(param: torch.Tensor) -> bool:
-    """Whether an `autograd.Function` that is running was given this very object."""
-    if _torch.forward_ad_enabled():
-        return False
-    # From torch 2.14 on `apply` has no frame, so look for what it calls.
-    kinds = [torch.autograd.Function]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    forwards = {id(getattr(kind.forward, "__code__", None)) for kind in kinds}
-    frame = inspect.currentframe()
-    while frame is not None:
-        if id(frame.f_code) in forwards:
-            names, rest, _, values = inspect.getargvalues(frame)
-            if any(each is param for each in (*map(values.get, names), *values.get(rest or "", ()))):
-                return True
-        frame = frame.f_back
-    return False
 
 
 def _items(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -248,7 +228,7 @@ class Bindings:
     def whole(self, index: int) -> torch.Tensor:
         """The weight that a parameter stands for, when code has reached it by another way than its module."""
         trains = not torch.is_grad_enabled() and _torch.saved_tensor_hooks() and self.owner.trainable()[index]
-        if trains and _is_argument_of_a_function(self.originals[index]):
+        if trains and any(each is self.originals[index] for each in _torch.function_arguments()):
             raise ShardedError(
                 f"The sharded parameter `{self.names[index]}` was passed to an autograd.Function, which "
                 "would send its gradient to the wrong place. Pass `param.view_as(param)`, or the attribute "

@@ -6,16 +6,13 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _torch
 from .flat_param import FlatParamHandle
 from .tape import Call, Tape, Use
-from .weight import Weight, hook_gradient
+from .weight import Weight, hook_gradient, spare_hooks
 
 _HOOKS_OF = operator.attrgetter("_backward_hooks")
-#: What the graph has in place of a parameter with hooks. A backward that asks for one must reach the other.
-STAND_INS = WeakIdKeyDictionary()
 
 
 class Listener(Protocol):
@@ -51,9 +48,8 @@ class Capture:
             assert handle.gather is not None
             self._by_storage[handle.gather.buffer.id] = use
             if True in use.trainable:
-                has_hooks = _has_hooks(handle)
-                inputs += map(_input_for, handle.params) if has_hooks else handle.params
-                hooked |= has_hooks
+                inputs += handle.params
+                hooked |= _has_hooks(handle)
         if inputs:
             _join_graph(self, weights, *inputs)
         for use, each in zip(self.call.uses, weights, strict=True) if hooked else ():
@@ -206,19 +202,11 @@ def _has_hooks(handle: FlatParamHandle) -> bool:
         return any(map(_HOOKS_OF, handle.originals))
 
 
-def _input_for(param: torch.Tensor) -> torch.Tensor:
-    """Autograd would call a parameter's hooks with None, so a stand-in takes its place."""
-    if not (param._backward_hooks and param.requires_grad):
-        return param
-    if param not in STAND_INS:
-        with _torch.without_dispatch_modes():  # a selective checkpoint would expect this operation again
-            STAND_INS[param] = torch.empty(0, device=param.device, requires_grad=True)
-    return STAND_INS[param]
-
-
 def _forward_hooks(handle: FlatParamHandle, weights: Sequence[torch.Tensor]) -> None:
     """Give the parameters' hooks the whole gradient, as in a plain model."""
     with _torch.without_torch_function():
+        for param in handle.params:
+            spare_hooks(param)
         for original, weight in zip(handle.originals, weights, strict=True):
             if original._backward_hooks and weight.requires_grad:
                 for hook in original._backward_hooks.values():

@@ -49,6 +49,7 @@ class FirstCalls:
             counts[kind] += 1
             WATCH.start(unit.family)
             for handle in unit.family:
+                _refuse_torchs_step_in_backward(handle)
                 if shown := handle.bindings():
                     shown.find_annotations()
         elif WATCH.met:
@@ -87,6 +88,14 @@ class FirstCalls:
 
 
 FIRST_CALLS = FirstCalls()
+
+
+def _refuse_torchs_step_in_backward(handle: FlatParamHandle) -> None:
+    if any("_in_backward_optimizers" in vars(param) for param in (*handle.params, *handle.originals)):
+        raise RuntimeError(
+            f"_apply_optimizer_in_backward would step {handle.label} before its gradients are averaged. Use "
+            "fsdp_flat.optim.step_in_backward(model, optimizer) instead."
+        )
 
 
 def _checksum(handle: FlatParamHandle) -> int:

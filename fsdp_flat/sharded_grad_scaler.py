@@ -5,11 +5,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.utils._pytree import tree_leaves
 
 from fsdp_flat.comm import any_rank
-from fsdp_flat.flat_param import all_handles
+from fsdp_flat.flat_param import all_handles, handle_of
 
 __all__ = ["ShardedGradScaler"]
+
+
+def _steps_in_backward(outputs: Any) -> bool:
+    """Whether a backward from these would update a model under `step_in_backward`."""
+    stepping = {handle for handle in all_handles() if handle.gradient.follower}
+    nodes: list[Any] = [getattr(each, "grad_fn", None) for each in tree_leaves(outputs)] if stepping else []
+    seen = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            if hasattr(node, "variable") and handle_of(node.variable) in stepping:
+                return True
+            nodes += (following for following, _ in node.next_functions)
+    return False
 
 
 class ShardedGradScaler(GradScaler):
@@ -46,7 +61,7 @@ class ShardedGradScaler(GradScaler):
 
     def scale(self, outputs: Any) -> Any:
         """Multiply by the scale, unless the backward that follows would apply the scaled gradients."""
-        if self._enabled and any(each.gradient.follower and each.gradient.calls for each in all_handles()):
+        if self._enabled and _steps_in_backward(outputs):
             raise RuntimeError(
                 "step_in_backward would apply gradients before they are unscaled. Use the usual step with a "
                 "gradient scaler, or train in bfloat16, which needs none."

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -87,9 +87,22 @@ class Weight(torch.Tensor):
         return _Both(hook_gradient(self, hook), hook_gradient(handle.originals[index], hook))
 
 
+class _UnlessNone(NamedTuple):
+    hook: Callable[[torch.Tensor], Any]
+
+    def __call__(self, grad: torch.Tensor | None) -> Any:
+        return None if grad is None else self.hook(grad)
+
+
 def hook_gradient(tensor: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> RemovableHandle:
     """The weights of a call share a node, which hands None to the hooks of those without a gradient."""
-    return torch.Tensor.register_hook(tensor, lambda grad: None if grad is None else hook(grad))
+    return torch.Tensor.register_hook(tensor, _UnlessNone(hook))
+
+
+def spare_hooks(param: torch.Tensor) -> None:
+    """That node also hands None to the parameters behind it, which the program's hooks do not expect."""
+    hooks: dict[Any, Any] = param._backward_hooks or {}
+    hooks.update({key: _UnlessNone(hook) for key, hook in hooks.items() if type(hook) is not _UnlessNone})
 
 
 class _Both(RemovableHandle):

@@ -148,6 +148,10 @@ def test_a_parameter_with_a_hook_can_be_asked_for():
         for param in model.parameters():
             param.register_hook(lambda grad: grad * 2)
         train(model, lambda model, step: loss(model, step=step).backward(inputs=params))
+        calls = []
+        torch.autograd.graph.register_multi_grad_hook(params, lambda _: calls.append(1))
+        train(model)
+        return calls
 
     def check(_, model):
         param = next(model.parameters())
@@ -201,6 +205,8 @@ def test_accumulate_hooks_run_once_for_each_gradient(set_to_none, penalty):
     def script(model):
         seen = collections.Counter()
         for name, param in model.named_parameters():
+            if "bias" in name:
+                param.register_hook(lambda grad: grad * 2)
             param.register_post_accumulate_grad_hook(
                 lambda p, name=name: (p.grad.mul_(0.5), seen.update([name]))[1]
             )

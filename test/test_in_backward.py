@@ -18,6 +18,7 @@ from common import (
 )
 from replica import ORIG, average, backward, refused, same_script, train
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_flat import CPUOffload, MixedPrecision, ShardingStrategy
@@ -150,6 +151,9 @@ def test_accumulate_hooks_act_before_the_update():
 def test_a_subclass_may_call_the_step_of_its_base():
     class Subclass(torch.optim.SGD):
         def step(self):
+            self.param_groups[0]["calls"] = (
+                self.param_groups[0].get("calls", 0) + 1
+            )  # which changes no result
             super().step()
 
     def work(model, step):
@@ -192,8 +196,11 @@ def test_an_optimizer_must_count_its_steps_for_each_parameter():
     same_script(script, modes=ORIG)
     model = shard(seeded())
     for place in lambda self, group, param: group, lambda self, group, param: self.own:
-        with refused(model, ValueError, "one unit at a time, but in a trial Counting"):
-            step_in_backward(model, Counting(model.parameters(), place))
+        for rate in 0.0, torch.tensor(0.0):  # as a warm-up begins
+            counting = Counting(model.parameters(), place)
+            counting.param_groups[0]["lr"], counting.accepts_shards = rate, True
+            with refused(model, ValueError, "one unit at a time, but in a trial Counting"):
+                step_in_backward(model, counting)
 
 
 @distributed
@@ -227,6 +234,32 @@ def test_refuses_a_rate_that_is_set_after_backward(rate):
     with pytest.raises(RuntimeError, match="`lr` in param_groups changed"):
         optimizer.step()
     train(model, optimizer=optimizer)
+    backward(model, 0)
+    torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0).step()  # writes the rate that it has
+    optimizer.step()
+
+
+@distributed
+def test_refuses_clipping_in_a_hook_of_the_step():
+    model = shard(seeded())
+    step_in_backward(model, optimizer := adamw(model))
+    optimizer.register_step_pre_hook(lambda *_: model.clip_grad_norm_(1.0))
+    with pytest.raises(RuntimeError, match="clipped by the global norm"):
+        train(model, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@distributed
+def test_torchs_own_step_in_backward_is_refused(use_orig_params):
+    def apply(module):
+        _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 0.1})
+        return module
+
+    options = {"use_orig_params": use_orig_params}
+    for model in shard(apply(seeded()), **options), apply(shard(seeded(), **options)):
+        for _ in range(3):  # more often than first calls are checked
+            with refused(model, RuntimeError, "Use fsdp_flat.optim.step_in_backward"):
+                backward(model, 0)
 
 
 @distributed
@@ -249,6 +282,7 @@ def test_refuses_a_scaler_before_any_update():
     early = step_in_backward(model, adamw(model))
     with refused(model, RuntimeError, "before they are unscaled"):
         ShardedGradScaler("cpu").scale(loss(model)).backward()
+    ShardedGradScaler("cpu").scale(Net().stem(batch()).sum()).backward()  # another model's
     ShardedGradScaler("cpu", enabled=False).scale(loss(model)).backward()
     early.remove()
     ShardedGradScaler("cpu").scale(loss(model)).backward()

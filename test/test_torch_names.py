@@ -112,15 +112,21 @@ def test_a_function_gives_its_node_to_the_objects_that_it_returns():
     assert (trained.grad_fn.name(), trained.output_nr) == ("AdoptBackward", 1)
 
 
-def test_forward_ad_is_off_inside_a_function():
+def test_a_running_function_shows_its_arguments():
+    leaf = torch.ones(1, requires_grad=True)
+
+    def sees_leaf():
+        return torch.tensor(any(each is leaf for each in _torch.function_arguments()))
+
     class Asks(torch.autograd.Function):
         @staticmethod
-        def forward(ctx):
-            return torch.tensor(_torch.forward_ad_enabled())
+        def forward(ctx, given):
+            del given
+            return sees_leaf()
 
-    with torch.no_grad():
-        assert _torch.forward_ad_enabled()
-        assert not Asks.apply()
+    assert Asks.apply(leaf)
+    assert not Asks.apply(leaf * 2)
+    assert not torch.no_grad()(lambda _: sees_leaf())(leaf)
 
 
 def test_a_storage_has_an_identity_and_counts_its_tensors():

@@ -138,7 +138,15 @@ class _ScaleWithoutContext(_Scale):
     setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(inputs[0]))
 
 
-@pytest.mark.parametrize("function", [_Scale, _CastingScale, _ScaleWithoutContext])
+class _RebindingScale(_Scale):
+    @staticmethod
+    def forward(ctx, *args):
+        args = list(args)
+        ctx.save_for_backward(args[0])
+        return args.pop() * args[0]
+
+
+@pytest.mark.parametrize("function", [_Scale, _CastingScale, _ScaleWithoutContext, _RebindingScale])
 @distributed
 def test_sharded_parameter_as_an_argument_of_a_function(function):
     def misuse(model):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from .. import _torch
-from ..capture import STAND_INS
 from ..collector import collector_paused
 from ..first_calls import FIRST_CALLS
 from ..flat_param import optimizer_params
@@ -20,10 +19,7 @@ def start(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         FIRST_CALLS.before_backward(retain_graph)
         run = collector_paused()(run)  # a first backward makes the gradients' buffers and their views
     if not kwargs.get("accumulate_grad", True):  # `torch.autograd.grad`
-        return _run_with_twins(run, args, kwargs)
-    if STAND_INS:
-        stand_ins = (each for each in map(_stand_in, args[4]) if each is not None)
-        args = *args[:4], (*args[4], *stand_ins), *args[5:]
+        return _run_with_twins(run, args, kwargs) if _torch.in_backward() else run(*args, **kwargs)
     waiting = [param for param in optimizer_params() if param.grad is None] if create_graph else ()
     result = run(*args, **kwargs)
     for param in waiting:
@@ -73,14 +69,10 @@ def _run_with_twins(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     return tuple(grads)
 
 
-def _stand_in(tensor: Any) -> torch.Tensor | None:
-    return STAND_INS.get(tensor) if isinstance(tensor, torch.Tensor) else None
-
-
 def _twin(tensor: Any) -> torch.Tensor | None:
-    """What the modules show now in place of a weight from forward, or the graph in place of a parameter."""
-    if not _torch.in_backward() or (source := source_of(tensor)) is None:
-        return _stand_in(tensor)
+    """What the modules show now in place of a weight from forward."""
+    if (source := source_of(tensor)) is None:
+        return None
     handle, index = source
     shown = handle.bindings()
     twin = shown.current()[index] if shown and handle.bound else None

@@ -132,7 +132,7 @@ class _Trial(pickle.Pickler):
         self._real = _storages(real)
         self.dump(([_without_closure(arg) for arg in args], {k: _without_closure(kwargs[k]) for k in kwargs}))
         for each in self._optimizers:
-            if accepts_shards(each):
+            if why is Stepping.ON_PIECES and accepts_shards(each):
                 raise _Verdict(True)
             self.dump({name: _for_trial(name, value) for name, value in vars(each).items()})
 
@@ -165,6 +165,8 @@ class _Trial(pickle.Pickler):
                 params += group["params"]
                 if isinstance(group.get("lr"), float | int):  # in a warm-up nothing would move
                     group["lr"] = max(group["lr"], 1e-2)
+                elif isinstance(group.get("lr"), torch.Tensor):
+                    group["lr"].clamp_(min=1e-2)
             stand_ins = [made[key] for key in self._params]
             before = [param.detach().clone() for param in params]
             step = step or functools.partial(bare_step(optimizer), optimizer, *args, **kwargs)

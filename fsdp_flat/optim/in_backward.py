@@ -20,6 +20,8 @@ from ..runtime import RUNTIME
 from ..unit import handles_of, units_in
 from .whole import WholeOptimizer
 
+#: The values in `param_groups`, by the group's number and the key.
+Options = dict[tuple[int, str], Any]
 _NO_ACCUMULATION = (
     "step_in_backward cannot accumulate gradients, because each backward updates the parameters. Call "
     "optimizer.step() after every backward, with no no_sync, or use the usual step."
@@ -66,9 +68,9 @@ class StepInBackward:
         self._optimizer = optimizer
         #: The parameters of each handle that this batch has updated.
         self._updated: dict[FlatParamHandle, list[torch.Tensor]] = {}
-        # As they were at the batch's first update:
+        # As they were at the batch's first update, less the options that the optimizer itself writes:
         self._groups: dict[int, int] = {}
-        self._options: list[dict[str, Any]] = []
+        self._options: Options = {}
         self._hook = optimizer.register_step_pre_hook(self._before_step)
         for handle in self._handles:
             handle.gradient.follower = functools.partial(self._follow, handle)
@@ -88,14 +90,12 @@ class StepInBackward:
     def _finish(self) -> None:
         """End the batch, and refuse what the program has done too late for it."""
         self._refuse_if_dropped()
-        pairs = zip(self._options, _options_of(self._optimizer), strict=False)
-        # Lists compare by identity first, so that NaN and arrays pass.
-        changed = [key for old, new in pairs for key in old if [old[key]] != [new.get(key)]]
+        changed = _changed(self._options, self._optimizer)
         self._end_batch()
         if changed:
             raise RuntimeError(
-                f"step_in_backward had begun to update the parameters when `{changed[0]}` in param_groups "
-                "changed. Set it before backward(). If the optimizer itself changes it, use the usual step."
+                f"step_in_backward had begun to update the parameters when `{changed[0][1]}` in "
+                "param_groups changed. Set it before backward(), or use the usual step."
             )
 
     def _refuse_if_dropped(self) -> None:
@@ -113,7 +113,7 @@ class StepInBackward:
                 param.grad = None
         for handle in self._handles:
             handle.gradient.calls = 0
-        self._updated, self._groups, self._options = {}, {}, []
+        self._updated, self._groups, self._options = {}, {}, {}
 
     def _follow(self, handle: FlatParamHandle, reduction: Iterator[None]) -> Iterator[None]:
         gradient = handle.gradient
@@ -144,11 +144,15 @@ class StepInBackward:
 
     def _step(self, params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Update those of the parameters that the optimizer has, and return them."""
-        if not self._groups:
+        if first := not self._groups:
             self._groups, self._options = _groups_of(self._optimizer), _options_of(self._optimizer)
+            self._hook.remove()  # to come after the program's hooks, which may clip or set a rate
+            self._hook = self._optimizer.register_step_pre_hook(self._before_step)
         mine = [param for param in params if id(param) in self._groups]
         with running(Stepping.BY_UNITS):
             _step_only(self._optimizer, mine, self._groups)
+        for key in _changed(self._options, self._optimizer) if first else ():
+            del self._options[key]
         for param in mine:
             param.grad = None
             param.grad = _torch.alias_as(_Spent, param.new_empty(()).expand(param.shape))
@@ -160,13 +164,19 @@ def _groups_of(optimizer: Optimizer) -> dict[int, int]:
     return {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
 
 
-def _options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """A tensor stands as its version, since reading it would make the host wait for the device."""
-    groups = [
-        {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        for group in optimizer.param_groups
-    ]
-    return tree_map_only(torch.Tensor, lambda tensor: (id(tensor), tensor._version), groups)
+def _options_of(optimizer: Optimizer) -> Options:
+    options = {
+        (index, key): value
+        for index, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if key not in ("params", "param_names")
+    }
+    return tree_map_only(torch.Tensor, lambda each: each.item() if each.numel() == 1 else id(each), options)
+
+
+def _changed(old: Options, optimizer: Optimizer) -> list[tuple[int, str]]:
+    new = _options_of(optimizer)
+    return [key for key in old if old[key] is not new.get(key) and old[key] != new.get(key)]
 
 
 def _step_only(optimizer: Optimizer, params: list[torch.Tensor], group_of: dict[int, int]) -> None:
@@ -175,7 +185,7 @@ def _step_only(optimizer: Optimizer, params: list[torch.Tensor], group_of: dict[
     try:
         for index, group in enumerate(groups):
             group["params"] = [param for param in params if group_of[id(param)] == index]
-        bare_step(optimizer)(optimizer)  # hooks and schedulers must see one step for each batch
+        bare_step(optimizer)(optimizer)
     finally:
         for group, members in zip(groups, everyone, strict=True):
             group["params"] = members
