@@ -100,7 +100,7 @@ def hook_gradient(tensor: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> 
 
 
 def spare_hooks(param: torch.Tensor) -> None:
-    """That node also hands None to the parameters behind it, which the program's hooks do not expect."""
+    """The weights' node hands None to the parameters behind it, which their hooks do not expect."""
     hooks: dict[Any, Any] = param._backward_hooks or {}
     hooks.update({key: _UnlessNone(hook) for key, hook in hooks.items() if type(hook) is not _UnlessNone})
 

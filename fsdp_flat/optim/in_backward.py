@@ -21,7 +21,7 @@ from ..unit import handles_of, units_in
 from .whole import WholeOptimizer
 
 #: The values in `param_groups`, by the group's number and the key.
-Options = dict[tuple[int, str], Any]
+_GroupOptions = dict[tuple[int, str], Any]
 _NO_ACCUMULATION = (
     "step_in_backward cannot accumulate gradients, because each backward updates the parameters. Call "
     "optimizer.step() after every backward, with no no_sync, or use the usual step."
@@ -70,7 +70,7 @@ class StepInBackward:
         self._updated: dict[FlatParamHandle, list[torch.Tensor]] = {}
         # As they were at the batch's first update, less the options that the optimizer itself writes:
         self._groups: dict[int, int] = {}
-        self._options: Options = {}
+        self._options: _GroupOptions = {}
         self._hook = optimizer.register_step_pre_hook(self._before_step)
         for handle in self._handles:
             handle.gradient.follower = functools.partial(self._follow, handle)
@@ -164,7 +164,7 @@ def _groups_of(optimizer: Optimizer) -> dict[int, int]:
     return {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
 
 
-def _options_of(optimizer: Optimizer) -> Options:
+def _options_of(optimizer: Optimizer) -> _GroupOptions:
     options = {
         (index, key): value
         for index, group in enumerate(optimizer.param_groups)
@@ -174,7 +174,7 @@ def _options_of(optimizer: Optimizer) -> Options:
     return tree_map_only(torch.Tensor, lambda each: each.item() if each.numel() == 1 else id(each), options)
 
 
-def _changed(old: Options, optimizer: Optimizer) -> list[tuple[int, str]]:
+def _changed(old: _GroupOptions, optimizer: Optimizer) -> list[tuple[int, str]]:
     new = _options_of(optimizer)
     return [key for key in old if old[key] is not new.get(key) and old[key] != new.get(key)]
 
