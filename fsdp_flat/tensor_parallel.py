@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _torch, materialize
@@ -31,15 +30,20 @@ _REPLACED = WeakIdKeyDictionary()
 _SPLIT: "weakref.WeakKeyDictionary[FlatParamHandle, list[Block]]" = weakref.WeakKeyDictionary()
 
 
+def _is_dtensor(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"  # its module is slow to import
+
+
 def _local(tensor: Any) -> Any:
     with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return tensor.to_local() if _is_dtensor(tensor) else tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
     """All that a `DTensor` is, but for its values."""
 
+    kind: Any
     mesh: DeviceMesh
     placements: tuple[Any, ...]
     shape: torch.Size
@@ -48,10 +52,10 @@ class Block:
 
     @classmethod
     def of(cls, dtensor: Any) -> "Block":
-        return cls(dtensor.device_mesh, dtensor.placements, dtensor.shape, dtensor.stride())
+        return cls(type(dtensor), dtensor.device_mesh, dtensor.placements, dtensor.shape, dtensor.stride())
 
     def dress(self, local: torch.Tensor) -> torch.Tensor:
-        return DTensor.from_local(local, self.mesh, self.placements, shape=self.shape, stride=self.stride)
+        return self.kind.from_local(local, self.mesh, self.placements, shape=self.shape, stride=self.stride)
 
     @functools.cached_property
     def slices(self) -> tuple[slice, ...]:
@@ -108,7 +112,7 @@ def localized(
         (module._parameters, key, f"{path}.{key}".lstrip("."), param)
         for path, module in root.named_modules()
         for key, param in module._parameters.items()
-        if isinstance(param, DTensor) and param not in ignored
+        if _is_dtensor(param) and param not in ignored
     ]
     given = list(data_parallel)
     plain = {param: _plain(name, param, given) for _, _, name, param in slots}
@@ -127,7 +131,7 @@ def localized(
 
 def _plain(name: str, param: Any, data_parallel: list[dist.ProcessGroup]) -> nn.Parameter:
     block = Block.of(param)
-    if any(type(each) not in (Shard, Replicate) for each in block.placements):
+    if any(type(each).__name__ not in ("Shard", "Replicate") for each in block.placements):
         raise ValueError(
             f"`{name}` is a DTensor with the placements {block.placements}, but only Shard and Replicate can "
             "be flattened. Pass it in ignored_states."
@@ -206,9 +210,9 @@ class _DressedBindings(Bindings):
     def current(self) -> list[torch.Tensor | None]:
         found = super().current()
         for index, plain in enumerate(self._plain):
-            if isinstance(dressed := found[index], DTensor):
+            if _is_dtensor(dressed := found[index]):
                 found[index] = plain if _local(dressed).data_ptr() == plain.data_ptr() else _local(dressed)
-                if type(plain) is nn.Parameter and dressed.is_leaf:
+                if type(plain) is nn.Parameter and dressed.is_leaf:  # type: ignore[union-attr]
                     _carry(dressed, plain)
         return found
 
@@ -242,7 +246,7 @@ class BlockCapture(Capture):
         return self._pack_block, self._unpack_block
 
     def _pack_block(self, tensor: torch.Tensor) -> Any:
-        is_weight = isinstance(tensor, DTensor) and self._use_of(_local(tensor)) is not None
+        is_weight = _is_dtensor(tensor) and self._use_of(_local(tensor)) is not None
         pack = getattr(self, self._pack_name)
         return (pack(_local(tensor)), Block.of(tensor)) if is_weight else (pack(tensor), None)
 

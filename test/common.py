@@ -148,6 +148,13 @@ def net_with(forward=None, block=None):
     return make
 
 
+def net_of(kind):
+    net = Net()
+    for block in net.blocks:
+        block.__class__ = kind
+    return net
+
+
 def predict(model):
     with torch.no_grad():
         return model(batch(step=9))

@@ -151,9 +151,8 @@ def test_accumulate_hooks_act_before_the_update():
 def test_a_subclass_may_call_the_step_of_its_base():
     class Subclass(torch.optim.SGD):
         def step(self):
-            self.param_groups[0]["calls"] = (
-                self.param_groups[0].get("calls", 0) + 1
-            )  # which changes no result
+            (group,) = self.param_groups
+            group["calls"] = group.get("calls", 0) + 1  # which changes no result
             super().step()
 
     def work(model, step):

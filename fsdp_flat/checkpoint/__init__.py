@@ -15,7 +15,7 @@ What those are built on
     names, ranks        where each named parameter lies, and which ranks hold the model
 """
 
-from torch.distributed.checkpoint.state_dict import StateDictOptions
+from typing import Any
 
 from .folder import load_checkpoint, save_checkpoint
 from .piece_tensor import PieceTensor
@@ -40,3 +40,11 @@ __all__ = [
     "set_optimizer_state_dict",
     "set_state_dict",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "StateDictOptions":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from torch.distributed.checkpoint.state_dict import StateDictOptions  # slow to import
+
+    return StateDictOptions

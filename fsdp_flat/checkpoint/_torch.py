@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed._state_dict_utils import _gather_state_dict
-from torch.distributed.tensor import DTensor
 
 #: `shell(cls, shape, dtype=, device=, requires_grad=)`: a tensor with a description and no memory.
 shell: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -17,12 +14,14 @@ IncompatibleKeys: Any = nn.modules.module._IncompatibleKeys
 
 def gather_foreign(value: torch.Tensor) -> torch.Tensor:
     """The whole of a `DTensor` or `ShardedTensor`. All ranks that share it must call this."""
+    from torch.distributed._state_dict_utils import _gather_state_dict  # slow to import
+
     return _gather_state_dict({"": value}, pg=vars(value).get("_process_group"))[""]
 
 
 def is_foreign(value: torch.Tensor) -> bool:
     """Whether this is one of torch's own distributed tensors."""
-    return isinstance(value, DTensor | ShardedTensor)
+    return type(value).__name__ in ("DTensor", "ShardedTensor")
 
 
 def running_options(function: str) -> Any:

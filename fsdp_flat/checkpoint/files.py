@@ -1,7 +1,9 @@
 """The files of `save_checkpoint`: a DCP checkpoint that is replaced in one step, and read safely.
 
-folder/.metadata                          DCP's index. Replacing it is what commits a save.
-folder/shards-<rank>-<random>/*.distcp    The data that it points to, one file for each rank.
+    folder/.metadata                          DCP's index. Replacing it is what commits a save.
+    folder/shards-<rank>-<random>/*.distcp    The data that it points to, one file for each rank.
+
+Importing this module imports `torch.distributed.checkpoint`, which is slow.
 """
 
 import contextlib

@@ -27,9 +27,9 @@ from torch.optim import Optimizer
 
 from ..collector import collector_paused
 from ..comm import Group, group_for
-from ..flat_param import FlatParamHandle, params_of
+from ..flat_param import FlatParamHandle
 from ..outcomes import together
-from . import _torch, files, reading
+from . import _torch
 from .blocks import whole_shape
 from .names import Names
 from .optimizer import State
@@ -56,6 +56,8 @@ def save_checkpoint(
         extra: This rank's own, such as a step number and a scheduler's state dict: anything that
             `torch.load(weights_only=True)` reads.
     """
+    from . import files  # slow to import
+
     folder, names = Path(folder), _names(model, optimizer)
     group = _group_of(names)
     weights = get_model_state_dict(model)
@@ -115,6 +117,8 @@ def load_checkpoint(
     Raises:
         FileNotFoundError: If no save to `folder` has been completed.
     """
+    from . import files, reading  # slow to import
+
     folder, names = Path(folder), _names(model, optimizer)
     group = _group_of(names)
     with together([group], "read the files for load_checkpoint()"):
@@ -179,7 +183,7 @@ def _names(model: nn.Module, optimizer: Any) -> Names:
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be one optimizer or None, not a {type(optimizer).__name__}.")
     names = Names(model, optimizer)
-    params = [] if optimizer is None else params_of(optimizer)
+    params = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
     foreign = sum(not names.of(param) for param in params)
     if params and foreign == len(params):
         raise ValueError("None of the optimizer's parameters is the model's. Pass the model that it trains.")

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._torch import no_torch_function
@@ -138,9 +136,9 @@ class PieceTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PieceTensor(elements {self.start} to {self.stop} of {tuple(self.shape)}, {self.dtype})"
 
-    # What `torch.distributed.checkpoint` asks of a tensor.
+    # What `torch.distributed.checkpoint` asks of a tensor. It is slow to import, and here it has been.
 
-    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+    def __create_chunk_list__(self) -> list[Any]:
         if _torch.planning_a_broadcast():
             raise ShardedError(
                 "BroadcastingTorchSaveReader needs every rank to hold one block of each tensor, but a piece "
@@ -149,13 +147,18 @@ class PieceTensor(torch.Tensor):
             )
         return self._chunks()
 
-    def _chunks(self) -> list[ChunkStorageMetadata]:
+    def _chunks(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
         return [
             ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
             for box in _boxes_by_offsets(self.shape, self.start, self.stop).values()
         ]
 
-    def __create_write_items__(self, key: str, _: Any) -> list[WriteItem]:
+    def __create_write_items__(self, key: str, _: Any) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
         return [
             WriteItem(
                 MetadataIndex(key, chunk.offsets),

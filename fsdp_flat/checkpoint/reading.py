@@ -2,6 +2,8 @@
 
 DCP writes each block with `torch.save`, as a zip archive. `torch.load` ignores the archive's checksums,
 and for a small tensor spends nearly all its time on a description that many blocks share.
+
+Importing this module imports `torch.distributed.checkpoint`, which is slow.
 """
 
 import contextlib

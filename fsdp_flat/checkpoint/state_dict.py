@@ -7,14 +7,12 @@ All ranks must make each call.
 import collections
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
-from ..flat_param import params_of
 from ..survey import named_modules
 from ..unreduced import attach_grad
 from . import loading, optimizer_loading, scattering
@@ -24,11 +22,14 @@ from .optimizer import State, check_resting, named_state
 from .ranks import groups_of, is_first
 from .values import Form, Kind
 
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint.state_dict import StateDictOptions
+
 Optimizers = Optimizer | Iterable[Optimizer]
 
 
 def get_model_state_dict(
-    model: nn.Module, *, submodules: set[nn.Module] | None = None, options: StateDictOptions | None = None
+    model: nn.Module, *, submodules: set[nn.Module] | None = None, options: "StateDictOptions | None" = None
 ) -> dict[str, Any]:
     """The model's state: by default sharded, and sharing the model's memory."""
     names, chosen = Names(model), _checked(options)
@@ -64,7 +65,7 @@ def get_optimizer_state_dict(
     optimizers: Optimizers,
     *,
     submodules: set[nn.Module] | None = None,
-    options: StateDictOptions | None = None,
+    options: "StateDictOptions | None" = None,
 ) -> dict[str, Any]:
     """The optimizers' state by parameter name: by default sharded, and sharing their memory.
 
@@ -91,7 +92,7 @@ def get_state_dict(
     optimizers: Optimizers,
     *,
     submodules: set[nn.Module] | None = None,
-    options: StateDictOptions | None = None,
+    options: "StateDictOptions | None" = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The results of `get_model_state_dict` and `get_optimizer_state_dict`."""
     return (
@@ -101,7 +102,7 @@ def get_state_dict(
 
 
 def set_model_state_dict(
-    model: nn.Module, model_state_dict: Mapping[str, Any], *, options: StateDictOptions | None = None
+    model: nn.Module, model_state_dict: Mapping[str, Any], *, options: "StateDictOptions | None" = None
 ) -> Any:
     """Load whole or sharded state. Returns the missing and the unexpected keys."""
     chosen = _checked(options)
@@ -117,7 +118,7 @@ def set_optimizer_state_dict(
     optimizers: Optimizers,
     optim_state_dict: Mapping[str, Any],
     *,
-    options: StateDictOptions | None = None,
+    options: "StateDictOptions | None" = None,
 ) -> None:
     """Load whole or sharded state into all of the optimizers, or into none."""
     for optimizer, loadable in _loadables(model, optimizers, optim_state_dict, _checked(options)):
@@ -130,7 +131,7 @@ def set_state_dict(
     *,
     model_state_dict: Mapping[str, Any],
     optim_state_dict: Mapping[str, Any],
-    options: StateDictOptions | None = None,
+    options: "StateDictOptions | None" = None,
 ) -> Any:
     """Load the model and the optimizers. If either does not fit, neither changes."""
     loadables = _loadables(model, optimizers, optim_state_dict, _checked(options))
@@ -145,7 +146,9 @@ def optimizer_state(names: Names, optimizer: Optimizer, form: Form) -> State:
     return named_state(names, groups, optimizer.state_dict(), form)
 
 
-def _checked(options: StateDictOptions | None) -> StateDictOptions:
+def _checked(options: "StateDictOptions | None") -> "StateDictOptions":
+    from torch.distributed.checkpoint.state_dict import StateDictOptions  # slow to import
+
     options = StateDictOptions() if options is None else options
     if not isinstance(options, StateDictOptions):
         raise TypeError(f"options must be a StateDictOptions, not {options!r}.")
@@ -158,7 +161,7 @@ def _listed(optimizers: Optimizers) -> list[Optimizer]:
     return [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)  # type: ignore[list-item]
 
 
-def _form(names: Names, options: StateDictOptions) -> Form:
+def _form(names: Names, options: "StateDictOptions") -> Form:
     if not options.full_state_dict:
         return Form(Kind.PIECES, options.cpu_offload)
     return Form(Kind.WHOLE, options.cpu_offload, not options.cpu_offload or is_first(groups_of(names.units)))
@@ -173,7 +176,7 @@ def _initialized(names: Names, optimizer: Optimizer) -> Iterator[None]:
     if has_state:
         yield
         return
-    grads = {param: param.grad for param in params_of(optimizer)}
+    grads = {param: param.grad for group in optimizer.param_groups for param in group["params"]}
     rates = [{k: v for k, v in g.items() if k in ("lr", "weight_decay")} for g in optimizer.param_groups]
     try:
         try:
@@ -212,7 +215,7 @@ def _rewind(optimizer: Optimizer) -> None:
 
 
 def _loadables(
-    model: nn.Module, optimizers: Optimizers, saved: Any, options: StateDictOptions
+    model: nn.Module, optimizers: Optimizers, saved: Any, options: "StateDictOptions"
 ) -> list[tuple[Optimizer, State]]:
     if saved and "state" not in saved:
         saved = _unflattened(saved)

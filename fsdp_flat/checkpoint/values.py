@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..comm import Group
 from ..flat_param import FlatParamHandle
@@ -155,6 +154,8 @@ def take_piece(handle: FlatParamHandle, index: int, value: torch.Tensor) -> torc
 
 
 def _as_dtensors(handle: FlatParamHandle, wholes: list[torch.Tensor], to_cpu: bool) -> list[torch.Tensor]:
+    from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
+
     group, device, mesh = handle.transport.group, handle.topology.device, handle.options.device_mesh
     if mesh is None:
         assert group.process_group is not None
