@@ -92,9 +92,10 @@ def test_torchs_static_methods_act_on_our_model_and_still_on_its_own(use_orig_pa
 
 def test_torchs_class_may_be_imported_after_wrapping():
     script = """
-import torch, fsdp_flat
+import sys, torch, fsdp_flat
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 model = fsdp_flat.FullyShardedDataParallel(torch.nn.Linear(2, 3))
+assert "torch.distributed.fsdp" not in sys.modules
 from torch.distributed.fsdp import FullyShardedDataParallel
 with FullyShardedDataParallel.summon_full_params(model):
     print(*(name for name, _ in model.named_parameters()))

@@ -27,7 +27,7 @@ from torch.optim import Optimizer
 
 from ..collector import collector_paused
 from ..comm import Group, group_for
-from ..flat_param import FlatParamHandle
+from ..flat_param import FlatParamHandle, params_of
 from ..outcomes import together
 from . import _torch
 from .blocks import whole_shape
@@ -183,7 +183,7 @@ def _names(model: nn.Module, optimizer: Any) -> Names:
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be one optimizer or None, not a {type(optimizer).__name__}.")
     names = Names(model, optimizer)
-    params = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    params = [] if optimizer is None else params_of(optimizer)
     foreign = sum(not names.of(param) for param in params)
     if params and foreign == len(params):
         raise ValueError("None of the optimizer's parameters is the model's. Pass the model that it trains.")

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..flat_param import params_of
 from ..survey import named_modules
 from ..unreduced import attach_grad
 from . import loading, optimizer_loading, scattering
@@ -176,7 +177,7 @@ def _initialized(names: Names, optimizer: Optimizer) -> Iterator[None]:
     if has_state:
         yield
         return
-    grads = {param: param.grad for group in optimizer.param_groups for param in group["params"]}
+    grads = {param: param.grad for param in params_of(optimizer)}
     rates = [{k: v for k, v in g.items() if k in ("lr", "weight_decay")} for g in optimizer.param_groups]
     try:
         try:

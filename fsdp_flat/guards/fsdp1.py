@@ -5,18 +5,38 @@ They would find no units in our model, so `summon_full_params` would silently le
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from torch import nn
 
 from ..unit import wrappers_in
 
+_THEIRS = "torch.distributed.fsdp"
+
 
 def redirect() -> None:
-    # A program that has not imported it is spared the half second that importing takes.
-    if module := sys.modules.get("torch.distributed.fsdp"):
+    """Now, or when the program imports that package, which we never do ourselves."""
+    if module := sys.modules.get(_THEIRS):
         _redirect(module.FullyShardedDataParallel)
+    else:
+        sys.meta_path.insert(0, _AfterImport())
+
+
+class _AfterImport(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == _THEIRS else None
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_redirect(module: Any) -> None:
+                execute(module)
+                _redirect(module.FullyShardedDataParallel)
+
+            spec.loader.exec_module = execute_and_redirect  # each file has a loader of its own
+        return spec
 
 
 @functools.cache
