@@ -18,7 +18,7 @@ from models import MODELS, Workload
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fsdp_flat
-from fsdp_flat import _torch
+from fsdp_flat._base import _torch
 from fsdp_flat.wrap import ModuleWrapPolicy
 
 WARM_UP_STEPS = 2

@@ -1,6 +1,8 @@
 """Fully Sharded Data Parallel training in the FlatParameter design, with FSDP1's API."""
 
-from . import checkpoint, compiling, optim
+from . import checkpoint, optim
+from ._base import compiling
+from ._storage.flat_param import FlatParameter, FlatParamHandle
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -30,7 +32,6 @@ from .checkpoint import (
     set_state_dict,
 )
 from .errors import OutOfStepError, RankError, RankLostError, ShardedError
-from .flat_param import FlatParameter, FlatParamHandle
 from .fully_sharded_data_parallel import FullyShardedDataParallel
 from .planning import plan
 

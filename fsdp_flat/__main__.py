@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._comm import TRANSPORTS
 from .api import CPUOffload, MixedPrecision
-from .comm import TRANSPORTS
 from .planning import plan
 
 _DTYPES = ("float32", "bfloat16", "float16")

@@ -11,7 +11,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import clip, construction, guards, kept_views, methods, summon, watching
+from . import _patches as guards
+from ._comm import HookTransport
+from ._construction import construction
+from ._construction.survey import FLAT_PARAM
+from ._features import clip, summon
+from ._features.residency import ResidencyMethods, resharded
+from ._params.placeholder import COPY_REFUSAL
+from ._runtime import call as methods
+from ._runtime import kept_views, watching
+from ._runtime.unit import WRAPPED, Unit, handles_of, units_in, wrappers_in
+from ._storage.flat_param import FlatParameter, FlatParamHandle
 from .api import (
     BackwardPrefetch,
     CPUOffload,
@@ -30,14 +40,8 @@ from .api import (
     StateDictType,
 )
 from .checkpoint.wrapper import CheckpointMethods
-from .comm import HookTransport
 from .errors import ShardedError
-from .flat_param import FlatParameter, FlatParamHandle
 from .integrations import model_methods
-from .placeholder import COPY_REFUSAL
-from .residency import ResidencyMethods, resharded
-from .survey import FLAT_PARAM
-from .unit import WRAPPED, Unit, handles_of, units_in, wrappers_in
 from .wrap import CustomPolicy, ModuleWrapPolicy
 
 # Scripts import all of these from FSDP1's module of this name.

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.utils._pytree import tree_leaves
 
-from fsdp_flat.comm import any_rank
-from fsdp_flat.flat_param import all_handles, handle_of
+from fsdp_flat._comm import any_rank
+from fsdp_flat._storage.flat_param import all_handles, handle_of
 
 __all__ = ["ShardedGradScaler"]
 

@@ -1,4 +1,4 @@
-"""The private torch names that checkpoints need. `test/test_checkpoint_torch.py` exercises each."""
+"""The private torch names that checkpoints need. `test_checkpoint_torch.py` exercises each."""
 
 import inspect
 from collections.abc import Callable

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..comm import Group
+from .._comm import Group
+from .._storage.flat_param import FlatParamHandle
+from .._storage.tensor_parallel import Block, blocks_of, split_groups
 from ..errors import ShardedError
-from ..flat_param import FlatParamHandle
-from ..tensor_parallel import Block, blocks_of, split_groups
 from . import _torch
 from .piece_tensor import GROUPS, PieceTensor, join
 

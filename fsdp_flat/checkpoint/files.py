@@ -26,7 +26,7 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.utils.serialization import config
 
-from ..comm import Group
+from .._comm import Group
 
 #: The key whose presence marks a checkpoint as written by `save_checkpoint`.
 HEADER = "fsdp_flat"

@@ -25,10 +25,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ..collector import collector_paused
-from ..comm import Group, group_for
-from ..flat_param import FlatParamHandle, params_of
-from ..outcomes import together
+from .._base.collector import collector_paused
+from .._comm import Group, group_for
+from .._comm.outcomes import together
+from .._storage.flat_param import FlatParamHandle, params_of
 from . import _torch
 from .blocks import whole_shape
 from .names import Names

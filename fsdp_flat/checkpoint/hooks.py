@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .._runtime.unit import wrappers_in
+from .._storage.flat_param import FlatParamHandle, handle_of
+from .._storage.tensor_parallel import blocks_of
 from ..errors import ShardedError
-from ..flat_param import FlatParamHandle, handle_of
-from ..tensor_parallel import blocks_of
-from ..unit import wrappers_in
 from . import _torch
 from .blocks import in_block
 from .names import owners_of

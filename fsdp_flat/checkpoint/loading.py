@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .._torch import no_torch_function
-from ..flat_param import FlatParamHandle
-from ..outcomes import together
-from ..summon import resting_handles, whole_tensors
-from ..survey import flat_key
-from ..unit import WRAPPED, UnitModule, units_in
+from .._base._torch import no_torch_function
+from .._comm.outcomes import together
+from .._construction.survey import flat_key
+from .._features.summon import resting_handles, whole_tensors
+from .._runtime.unit import WRAPPED, UnitModule, units_in
+from .._storage.flat_param import FlatParamHandle
 from . import _torch
 from .blocks import in_block, joined, whole_shape
 from .model import check_partners, showing

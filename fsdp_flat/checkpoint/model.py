@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from ..comm import Transport
-from ..flat_param import FlatParamHandle
-from ..summon import WHOLE_ELSEWHERE, resting_handles
-from ..survey import flat_key
-from ..tensor_parallel import blocks_of
-from ..unit import Unit
+from .._comm import Transport
+from .._construction.survey import flat_key
+from .._features.summon import WHOLE_ELSEWHERE, resting_handles
+from .._runtime.unit import Unit
+from .._storage.flat_param import FlatParamHandle
+from .._storage.tensor_parallel import blocks_of
 from .values import Form, Kind, as_shard, as_value, copy_to, export, share_scalars
 
 #: The units whose state dict is being taken, and in which form.

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..flat_param import FlatParamHandle, params_of
+from .._construction.survey import join_names, named_modules, own_parameters
+from .._runtime.unit import handles_of, units_in
+from .._storage.flat_param import FlatParamHandle, params_of
 from ..optim import WholeOptimizer
-from ..survey import join_names, named_modules, own_parameters
-from ..unit import handles_of, units_in
 
 
 class Place(NamedTuple):

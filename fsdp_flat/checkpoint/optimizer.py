@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..collector import collector_paused
-from ..comm import Group
-from ..flat_param import FlatParamHandle
-from ..summon import check_at_rest, check_sharded
+from .._base.collector import collector_paused
+from .._comm import Group
+from .._features.summon import check_at_rest, check_sharded
+from .._storage.flat_param import FlatParamHandle
 from .names import Names
 from .piece_tensor import PieceTensor
 from .ranks import pack

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .._base.collector import collector_paused
+from .._comm.outcomes import together
+from .._storage.flat_param import FlatParamHandle
+from .._storage.tensor_parallel import blocks_of
 from ..api import OptimStateKeyType
-from ..collector import collector_paused
-from ..flat_param import FlatParamHandle
-from ..outcomes import together
-from ..tensor_parallel import blocks_of
 from . import _torch
 from .blocks import in_block
 from .names import Names, Place

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._torch import no_torch_function
-from ..comm import Group
+from .._base._torch import no_torch_function
+from .._comm import Group
 from ..errors import ShardedError
 from . import _torch
 

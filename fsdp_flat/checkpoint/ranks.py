@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..comm import Group
-from ..flat_param import FlatParamHandle
-from ..unit import Unit
+from .._comm import Group
+from .._runtime.unit import Unit
+from .._storage.flat_param import FlatParamHandle
 
 
 def groups_of(owners: Iterable[Unit | FlatParamHandle]) -> list[Group]:

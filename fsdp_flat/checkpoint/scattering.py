@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..comm import Group
-from ..outcomes import together
+from .._comm import Group
+from .._comm.outcomes import together
 from .blocks import whole_shape
 from .names import Names, Place, uncompiled
 from .optimizer import State

@@ -3,9 +3,9 @@
 from typing import Any
 
 from .. import api
+from .._runtime.unit import Unit
 from ..api import StateDictSettings, StateDictType
 from ..errors import ShardedError
-from ..unit import Unit
 from . import _torch
 from .ranks import groups_of, is_first
 from .values import Form, Kind

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..flat_param import params_of
-from ..survey import named_modules
-from ..unreduced import attach_grad
+from .._construction.survey import named_modules
+from .._storage.flat_param import params_of
+from .._storage.unreduced import attach_grad
 from . import loading, optimizer_loading, scattering
 from .model import saving
 from .names import Names, uncompiled

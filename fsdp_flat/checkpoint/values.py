@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..comm import Group
-from ..flat_param import FlatParamHandle
-from ..layout import Shape
-from ..tensor_parallel import blocks_of
+from .._base.layout import Shape
+from .._comm import Group
+from .._storage.flat_param import FlatParamHandle
+from .._storage.tensor_parallel import blocks_of
 from . import _torch
 from .blocks import in_block, joined, placed, whole_shape
 from .piece_tensor import PieceTensor

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from .._runtime.unit import WRAPPED, UnitModule, units_in, wrappers_in
+from .._storage.flat_param import handle_of
 from ..api import (
     FullOptimStateDictConfig,
     OptimStateDictConfig,
@@ -21,8 +23,6 @@ from ..api import (
     StateDictType,
     expect,
 )
-from ..flat_param import handle_of
-from ..unit import WRAPPED, UnitModule, units_in, wrappers_in
 from . import _torch, hooks, loading, optimizer, optimizer_loading, scattering, settings
 from .model import SAVING, flat_entries, saving
 from .names import Names

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
-from ..clip import clip_grad_norm
+from .._features.clip import clip_grad_norm
 from .plain_view import overriding
 from .tensor_files import load_file
 from .training import (

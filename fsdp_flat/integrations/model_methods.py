@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from .. import methods
+from .._features.summon import WHOLE_ELSEWHERE
+from .._runtime import call as methods
+from .._runtime.unit import UnitModule
 from ..checkpoint import ranks
-from ..summon import WHOLE_ELSEWHERE
-from ..unit import UnitModule
 from .plain_view import PlainView, overriding
 
 Method = Callable[..., Any]

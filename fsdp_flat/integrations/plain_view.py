@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._comm.outcomes import together
+from .._features.summon import resting_handles, whole_tensors
+from .._runtime.unit import WRAPPED, units_in
+from .._storage.flat_param import FlatParamHandle
+from .._storage.tensor_parallel import blocks_of
 from ..checkpoint import ranks
 from ..checkpoint.model import showing
-from ..flat_param import FlatParamHandle
-from ..outcomes import together
-from ..summon import resting_handles, whole_tensors
-from ..tensor_parallel import blocks_of
-from ..unit import WRAPPED, units_in
 
 _WRAPPED_NAMES = (WRAPPED, "_checkpoint_wrapped_module", "_orig_mod")
 

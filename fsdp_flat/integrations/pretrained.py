@@ -22,8 +22,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from .._runtime.unit import wrappers_in
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
-from ..unit import wrappers_in
 from .adapters import load_adapters, reset_adapters, without_adapter_levels
 from .model_methods import saves_adapters
 from .plain_view import PlainView

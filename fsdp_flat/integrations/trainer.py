@@ -10,8 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer
 from transformers.utils.versions import require_version
 
+from .._patches.fit import needs_whole_tensors
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
-from ..guards.fit import needs_whole_tensors
 from ..optim import WholeOptimizer
 from .model_methods import saves_adapters
 from .plain_view import PlainView, overriding

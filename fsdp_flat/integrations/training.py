@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._runtime.unit import handles_of, units_in, wrappers_in
+from .._storage.flat_param import params_of
 from ..api import OptimStateKeyType
 from ..checkpoint.names import Names
-from ..flat_param import params_of
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
 from ..sharded_grad_scaler import ShardedGradScaler
-from ..unit import handles_of, units_in, wrappers_in
 from .plain_view import PlainView
 
 _WRAPPER = "_fsdp_flat_wrapper"

@@ -10,14 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from .. import _torch
-from ..flat_param import FlatParamHandle, handle_of, params_of
-from ..guards.elementwise import RUNNING, Stepping, bare_step, is_torchs, running, steps_alike
-from ..guards.fit import check_fit
-from ..guards.steps import after_gradients
-from ..placeholder import describes, operation_name
-from ..runtime import RUNTIME
-from ..unit import handles_of, units_in
+from .._base import _torch
+from .._params.placeholder import describes, operation_name
+from .._patches.elementwise import RUNNING, Stepping, bare_step, is_torchs, running, steps_alike
+from .._patches.fit import check_fit
+from .._patches.steps import after_gradients
+from .._runtime.runtime import RUNTIME
+from .._runtime.unit import handles_of, units_in
+from .._storage.flat_param import FlatParamHandle, handle_of, params_of
 from .whole import WholeOptimizer
 
 #: The values in `param_groups`, by the group's number and the key.

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from ..comm import Group
-from ..flat_param import FlatParamHandle, handle_of
-from ..layout import Layout
-from ..tensor_parallel import blocks_of
+from .._base.layout import Layout
+from .._comm import Group
+from .._storage.flat_param import FlatParamHandle, handle_of
+from .._storage.tensor_parallel import blocks_of
 
 #: A rank of a group, and a tensor that goes to it or comes from it.
 _Parcel = tuple[int, torch.Tensor]

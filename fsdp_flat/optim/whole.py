@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..clip import check_reduced
+from .._features.clip import check_reduced
+from .._params.placeholder import COPY_REFUSAL
+from .._storage.flat_param import handle_of, params_of
+from .._storage.unreduced import attach_grad
 from ..errors import RankError, ShardedError
-from ..flat_param import handle_of, params_of
-from ..placeholder import COPY_REFUSAL
-from ..unreduced import attach_grad
 from .owners import Seat, Seating, collect, spread
 from .trial import check_independent
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._comm import TRANSPORTS
+from .._comm.options import resolve_ignored
 from ..api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
-from ..comm import TRANSPORTS
-from ..options import resolve_ignored
 from .estimate import Cluster, Estimate, estimate
 from .report import Plan, PlannedUnit
 from .units import find_units

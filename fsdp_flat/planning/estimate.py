@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from .._comm import choose_transport
+from .._comm.options import HYBRID, RESHARDING
+from .._comm.pool import Buffer, Pool
+from .._comm.transports.p2p import P2PTransport
+from .._comm.transports.shm import ONE_SLOT_BYTES
 from ..api import BackwardPrefetch, ShardingStrategy
-from ..comm import choose_transport
-from ..comm.p2p import P2PTransport
-from ..comm.shm import ONE_SLOT_BYTES
-from ..options import HYBRID, RESHARDING
-from ..pool import Buffer, Pool
 from .units import Flat, Node, Settings
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.layout import Layout
+from .._construction.selection import full_precision_classes, select_units
+from .._construction.survey import Claim, named_modules, survey
+from .._runtime.unit import wrappers_in
+from .._storage.flat_param import layout_for
 from ..api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy, expect
-from ..flat_param import layout_for
-from ..layout import Layout
-from ..selection import full_precision_classes, select_units
-from ..survey import Claim, named_modules, survey
-from ..unit import wrappers_in
 
 
 @dataclass(frozen=True)

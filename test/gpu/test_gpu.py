@@ -16,19 +16,13 @@ from hypothesis import HealthCheck, Phase, given, settings
 from random_programs import assert_case_matches_plain, cases
 from replica import named
 
-from fsdp_flat import (
-    CPUOffload,
-    FullOptimStateDictConfig,
-    OutOfStepError,
-    ShardingStrategy,
-    StateDictType,
-    first_calls,
-    streams,
-)
+from fsdp_flat import CPUOffload, FullOptimStateDictConfig, OutOfStepError, ShardingStrategy, StateDictType
 from fsdp_flat import FullyShardedDataParallel as FSDP
+from fsdp_flat._comm import streams
+from fsdp_flat._comm.streams import Lane
+from fsdp_flat._runtime import first_calls
 from fsdp_flat.checkpoint import load_checkpoint, save_checkpoint
 from fsdp_flat.optim import Adafactor
-from fsdp_flat.streams import Lane
 
 DELAY_CYCLES = 10_000_000  # about 5 ms, far longer than the host needs for a unit
 

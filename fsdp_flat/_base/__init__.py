@@ -1,0 +1,1 @@
+"""What needs no process group: the layout of flat parameters, and our view of torch and the OS."""

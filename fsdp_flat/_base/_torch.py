@@ -1,0 +1,118 @@
+"""Every private torch function that the package needs. `test/patches/test_torch_names.py` checks each.
+
+The dictionaries of `nn.Module` (`_parameters`, `_buffers`, `_modules`, the hooks) and
+`Tensor._version` are used where they are needed.
+"""
+
+import contextlib
+import datetime
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils import _python_dispatch
+
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+# torch 2.13 renamed these two, and warns about the names that 2.11 has.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+#: `alias_as(cls, tensor)`: the same memory and version counter, but no view to autograd.
+alias_as: Callable[..., Any] = torch.Tensor._make_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes: Any = _python_dispatch._disable_current_modes
+#: False for a sparse tensor, and for one that a `torch.func` transform has wrapped.
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
+#: Whether the running backward reaches a node. Raises for a leaf that `autograd.grad` asks for.
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+#: Tells the running backward from those around it, as under a reentrant checkpoint.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+#: Autograd numbers the nodes that a thread makes.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+#: `saved_tensors_hooks`, without an object and its three calls.
+push_saved_tensor_hooks: Callable[..., None] = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+_NO_LABEL = contextlib.nullcontext()
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the walk over its arguments that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def function_arguments() -> Iterator[Any]:
+    """What the `autograd.Function`s whose forward is running were given."""
+    if torch._C._is_fwd_grad_enabled():  # such a forward turns it off, and a mere `no_grad` does not
+        return
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # From torch 2.14 on `apply` has no frame, so those that it calls count too.
+    entries = torch.autograd.Function.apply, *(kind.forward for kind in kinds)
+    codes = {id(getattr(entry, "__code__", None)) for entry in entries}
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if id(frame.f_code) in codes:
+            names, rest, _, values = inspect.getargvalues(frame)
+            more = values.get(rest or "")
+            for each in *map(values.get, names), *(more if isinstance(more, tuple | list) else ()):
+                yield each
+                if isinstance(each, torch._C._FunctionBase):  # the context, which a rebound name cannot fool
+                    yield from (getattr(node, "variable", None) for node, _ in each.next_functions)
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward succeeds. If it fails, autograd drops the callback."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def around_backward(wrapper: Callable[..., Any]) -> None:
+    """Have `backward` and `autograd.grad` start the engine through `wrapper(run, *args, **kwargs)`."""
+    run = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = functools.wraps(run)(functools.partial(wrapper, run))
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The innermost `torch.autograd.graph.saved_tensors_hooks` in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage, plus a constant."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta:
+    return group._get_backend(device).options._timeout
+
+
+def group_exists(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def profiler_label(action: str, unit: str) -> contextlib.AbstractContextManager[Any]:
+    """A range in a `torch.profiler` trace, which costs next to nothing while none is recorded."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"fsdp_flat.{action} {unit}")
+    return _NO_LABEL

@@ -1,0 +1,1 @@
+"""The side channel, on which ranks check that they do the same thing."""

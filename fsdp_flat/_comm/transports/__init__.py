@@ -1,0 +1,1 @@
+"""The ways in which shards and gradients travel."""

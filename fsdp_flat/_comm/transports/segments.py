@@ -1,0 +1,148 @@
+"""Memory that all ranks of one Linux host map.
+
+A segment is an anonymous file (`memfd_create`), which the other ranks open through the first rank's
+`/proc/PID/fd`. So only the same user can reach it, the size of `/dev/shm` does not matter, and the
+kernel frees it with its last mapping, however the processes end.
+"""
+
+import collections
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from ..control.channel import Channel
+from ..control.group import Group
+from ..pool import bytes_of
+
+#: Small allocations share a segment of this size, so that mappings do not grow with each unit.
+_SMALL_SEGMENT = 4 * 2**20
+#: The kernel lets one process at a time write to a file, so this many ranks can fill reserved segments.
+WRITERS = 2
+_CACHE_LINE = 64
+
+
+class Region(NamedTuple):
+    """The same bytes, mapped twice."""
+
+    shared: torch.UntypedStorage
+    #: Shows what is written to `shared`, but a write here goes to a private copy of the page.
+    guarded: torch.UntypedStorage
+    #: The segment, if it is reserved, and where the bytes lie in it. It closes with the reservation.
+    file: BinaryIO | None = None
+    position: int = 0
+
+    def part(self, start: int, nbytes: int) -> "Region":
+        shared, guarded = (mapping[start : start + nbytes] for mapping in self[:2])
+        return Region(shared, guarded, self.file, self.position + start)
+
+    def write(self, start: int, tensor: torch.Tensor) -> None:
+        """Copy to byte `start` through the file, where a fresh page need not be zeroed first."""
+        assert self.file is not None
+        rest, at = bytes_of(tensor.cpu().resolve_conj().resolve_neg().contiguous()), self.position + start
+        while rest:
+            written = os.pwrite(self.file.fileno(), rest, at)
+            rest, at = rest[written:], at + written
+
+
+def rounded(nbytes: int) -> int:
+    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
+
+
+class Segments:
+    """Hands out zeroed regions. All ranks must make the same calls, and get the same bytes."""
+
+    def __init__(self, channel: Channel, first: bool) -> None:
+        self._channel, self._first = channel, first
+        self._open: Region | None = None
+        self._used = 0
+        self._reserved: dict[int, list[Region]] = collections.defaultdict(list)  # by size, the next one last
+
+    def allocate(self, nbytes: int) -> Region:
+        nbytes = rounded(nbytes)
+        # Ranks that disagree on the offset would overwrite each other. In a reserved region that
+        # harms nothing older, so the check can wait for the next round.
+        if ready := self._reserved.get(nbytes):
+            self._channel.note(f"allocated {nbytes} bytes of shared memory at {ready[-1].position}")
+            return ready.pop()
+        self._channel.agree(f"allocated {nbytes} bytes of shared memory at {self._used}")
+        if self._open is None or self._used + nbytes > self._open.shared.nbytes():
+            if nbytes >= _SMALL_SEGMENT:
+                return self._create(nbytes)
+            self._open, self._used = self._create(_SMALL_SEGMENT), 0
+        self._used += nbytes
+        return self._open.part(self._used - nbytes, nbytes)
+
+    @contextlib.contextmanager
+    def reserve(self, sizes: list[int]) -> Iterator[None]:
+        """Serve these allocations from `WRITERS` regions in turn, each of which goes when its last has."""
+        ends, places = [0] * WRITERS, []
+        for nbytes in map(rounded, sizes):
+            emptiest = ends.index(min(ends))
+            places.append((emptiest, ends[emptiest], nbytes))
+            ends[emptiest] += nbytes
+        with contextlib.ExitStack() as files:
+            small = sum(ends) < _SMALL_SEGMENT
+            regions = [self.allocate(end) if small else self._create(end, files) for end in ends if end]
+            files.callback(self._reserved.clear)
+            for number, start, nbytes in reversed(places):
+                self._reserved[nbytes].append(regions[number].part(start, nbytes))
+            yield
+
+    def _create(self, nbytes: int, files: contextlib.ExitStack | None = None) -> Region:
+        """Raises the same `OSError` on every rank if any of them cannot map the segment."""
+        action = f"mapped {nbytes} bytes of shared memory"
+        with contextlib.ExitStack() as cleanup:
+            offer = failure = region = None
+            try:
+                if self._first:
+                    name = f"fsdp_flat-{secrets.token_hex(8)}"
+                    descriptor = os.memfd_create(name)
+                    cleanup.callback(os.close, descriptor)
+                    os.fchmod(descriptor, 0o600)
+                    os.ftruncate(descriptor, nbytes)
+                    offer = (f"/proc/{os.getpid()}/fd/{descriptor}", name)
+            except OSError as error:
+                failure = str(error)
+            offer = self._channel.agree(action, value=offer).value_of(0)
+            try:
+                if offer is not None:
+                    region = _map(nbytes, *offer)
+                    if files is not None:
+                        region = region._replace(file=files.enter_context(Path(offer[0]).open("r+b")))
+            except (OSError, RuntimeError) as error:
+                failure = str(error)
+            outcomes = self._channel.agree(action, value=failure).values
+        for failure, ranks in outcomes.items():
+            if failure is not None:
+                raise OSError(f"{self._channel.name_ranks(ranks)} cannot share memory: {failure}")
+        assert region is not None
+        return region
+
+
+def _map(nbytes: int, path: str, name: str) -> Region:
+    if name not in os.readlink(path):  # in another PID namespace the path is some other process's
+        raise OSError(f"{path} is not the first rank's segment")
+    # `from_file` closes its descriptor once the file is mapped.
+    mappings: list[Any] = [torch.UntypedStorage.from_file(path, shared, nbytes) for shared in (True, False)]
+    return Region(*mappings)
+
+
+def segments_for(group: Group) -> Segments | str:
+    """The group's shared memory, or the reason why it has none. All ranks get the same answer."""
+    if Segments not in group.cache:
+        found: Segments | str = Segments(group.channel, group.rank == 0)
+        if sys.platform != "linux" or not group.one_host:
+            found = "the ranks are not all on one Linux host"
+        elif isinstance(found, Segments):
+            try:
+                found.allocate(_CACHE_LINE)
+            except OSError as error:
+                found = str(error)
+        group.cache[Segments] = found
+    return group.cache[Segments]

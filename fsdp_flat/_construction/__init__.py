@@ -1,0 +1,1 @@
+"""Turns a module into units."""

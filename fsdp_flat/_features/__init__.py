@@ -1,0 +1,1 @@
+"""Work on a model between passes."""

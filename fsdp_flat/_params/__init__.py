@@ -1,0 +1,1 @@
+"""What a program sees of a parameter, in a forward and between steps."""

@@ -1,0 +1,79 @@
+"""What happens where `backward` and `torch.autograd.grad` start autograd's engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._base import _torch
+from .._base.collector import collector_paused
+from .._params.weight import source_of
+from .._runtime.first_calls import FIRST_CALLS
+from .._storage.flat_param import optimizer_params
+
+
+def start(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`args` are: outputs, their gradients, retain_graph, create_graph, inputs, allow_unused."""
+    retain_graph, create_graph = args[2:4]
+    if FIRST_CALLS.awaited:
+        FIRST_CALLS.before_backward(retain_graph)
+        run = collector_paused()(run)  # a first backward makes the gradients' buffers and their views
+    if not kwargs.get("accumulate_grad", True):  # `torch.autograd.grad`
+        return _run_with_twins(run, args, kwargs) if _torch.in_backward() else run(*args, **kwargs)
+    waiting = [param for param in optimizer_params() if param.grad is None] if create_graph else ()
+    result = run(*args, **kwargs)
+    for param in waiting:
+        if param.grad is not None:
+            with torch.enable_grad():
+                _NoGraph.apply(param.grad, param)
+    return result
+
+
+class _NoGraph(torch.autograd.Function):
+    """Marks a gradient that lacks the graph that `create_graph` asked for, and would pass for a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(grad)
+        return grad
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(
+            "The `.grad` of a sharded parameter cannot be differentiated, as it is averaged outside the "
+            "graph. Take torch.autograd.grad of the weight inside its unit's forward. Gradients of inputs "
+            "work anywhere."
+        )
+
+
+def _run_with_twins(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Find the gradient of each weight and of its twin, and add them up.
+
+    An adjoint solver runs its module again in backward, and asks for the gradients of the weights that it was
+    given in forward. The module shows other tensors by then, which autograd would not know to be the same.
+    """
+    *before, inputs, allow_unused = args
+    twins = {place: twin for place, each in enumerate(inputs) if (twin := _twin(each)) is not None}
+    if not twins:
+        return run(*args, **kwargs)
+    grads = list(run(*before, (*inputs, *twins.values()), True, **kwargs))
+    for place, grad in zip(twins, grads[len(inputs) :], strict=True):
+        if grad is not None:
+            grads[place] = grad if grads[place] is None else grads[place] + grad
+    del grads[len(inputs) :]
+    if not allow_unused and any(grad is None for grad in grads):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. Set "
+            "allow_unused=True if this is the desired behavior."  # autograd's own words
+        )
+    return tuple(grads)
+
+
+def _twin(tensor: Any) -> torch.Tensor | None:
+    """What the modules show now in place of a weight from forward."""
+    if (source := source_of(tensor)) is None:
+        return None
+    handle, index = source
+    shown = handle.bindings()
+    twin = shown.current()[index] if shown and handle.bound else None
+    return twin if twin is not None and twin.requires_grad and twin.grad_fn is not tensor.grad_fn else None

@@ -1,0 +1,59 @@
+"""The checks before every optimizer step, which refuse a wrong one before it changes a weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._features import clip
+from .._runtime.runtime import RUNTIME
+from .._runtime.watching import WATCH
+from .._storage.flat_param import handle_of, params_of
+from . import elementwise, fit
+
+
+def check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """As a pre-hook does, it may return new arguments for the step. `args[0]` is the optimizer."""
+    if elementwise.RUNNING:
+        return None
+    params = params_of(optimizer)
+    # Another model may step on a thread of its own, or between a sharded forward and its backward.
+    if sharded := any(map(handle_of, params)):
+        RUNTIME.settle()
+        if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
+            WATCH.stop(WATCH.handles)
+    channels = fit.checked_once(optimizer, params, args[1:], kwargs).channels
+    if not sharded:
+        return None
+    # A rank that skips a step, or takes another, leaves its shards behind the others'.
+    rate = optimizer.param_groups[0].get("lr")
+    action = f"stepped an optimizer with lr={rate:g}" if isinstance(rate, float) else "stepped an optimizer"
+    for channel in channels:
+        channel.note_on(optimizer, action)
+    return after_gradients(lambda: _check_gradients(params), args, kwargs)
+
+
+def after_gradients(action: Callable[[], None], args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """What a step's pre-hook returns, to run `action` now or after the closure that makes the gradients."""
+    closure = args[1] if len(args) == 2 else kwargs.get("closure")
+    if not callable(closure):
+        action()
+        return None
+
+    def both() -> Any:
+        loss = closure()
+        action()
+        return loss
+
+    return ((args[0], both), kwargs) if len(args) == 2 else (args, {**kwargs, "closure": both})
+
+
+def _check_gradients(params: list[torch.Tensor]) -> None:
+    for param in params:
+        if handle := handle_of(param):
+            clip.check_reduced(handle, param, "optimizer.step()")
+            if handle.holders:
+                raise RuntimeError(
+                    f"optimizer.step() cannot run during the forward or backward of {handle.label}. Call it "
+                    "from the training loop, after backward() has returned."
+                )

@@ -1,0 +1,1 @@
+"""Decides when units are gathered, released and reduced."""

@@ -1,0 +1,276 @@
+"""A pass: one outermost forward, or one backward, from the first shard it reads to the last."""
+
+import collections
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .._base import _torch
+from .._comm import Transport
+from .._params.weight import grad_of
+from .._storage.flat_param import FlatParamHandle
+from ..api import BackwardPrefetch
+from ..errors import ShardedError
+from .reductions import Reductions
+from .tape import Call, Tape
+from .unit import Unit
+
+
+class Pass:
+    """What a pass has started, so that it can be finished, or undone after an exception."""
+
+    def __init__(self, action: str, trains: bool = False) -> None:
+        self.action = action
+        self.thread = threading.get_ident()
+        #: Whether it is a forward that a backward may follow.
+        self.trains = trains
+        #: The calls that are running, outermost first.
+        self.depth = 0
+        self.tape: Tape | None = None
+        #: The handles whose shards have been made ready to gather.
+        self.opened: set[FlatParamHandle] = set()
+        #: The handles that this pass has gathered, in an order that all ranks share.
+        self.gathered: dict[FlatParamHandle, None] = {}
+        #: Those gathered for units that are expected next.
+        self.ahead: list[FlatParamHandle] = []
+        self.last_unit: Unit | None = None
+        self._epochs: dict[Transport, int] = {}
+
+    def join(self, transport: Transport) -> None:
+        """Note that the pass must end with a round on this transport's channel."""
+        if transport not in self._epochs:
+            self._epochs[transport] = transport.channel.epoch
+            transport.follow_compute()
+
+    def open(self, handles: Iterable[FlatParamHandle], unit: str) -> None:
+        """Make shards ready to gather. Whatever was gathered before may be stale, and is dropped."""
+        by_transport = collections.defaultdict(list)
+        for handle in handles:
+            if handle not in self.opened and not handle.bound:
+                by_transport[handle.transport].append(handle)
+        if by_transport and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+            raise ShardedError(
+                f"torch.jit.trace and torch.export cannot record {unit}, which is sharded. Load its "
+                "state_dict() into a model that is not wrapped, and export that."
+            )
+        action = f"began {self.action} of {unit}"
+        for transport, members in by_transport.items():
+            self.join(transport)
+            moved = 0
+            for index, handle in enumerate(members):
+                handle.reshard()
+                handle.gradient.shed()
+                handle.evaluated = not (self.trains or isinstance(self, Backward))
+                moved |= handle.has_moved() << index
+                transport.publish(handle.shard, handle.compute_dtype())
+            if moved := transport.open(action, moved):
+                for index, handle in enumerate(members):
+                    if moved >> index & 1:
+                        handle.adopt()
+                        transport.publish(handle.shard, handle.compute_dtype())
+                transport.reopen(action)
+            self.opened.update(members)
+
+    def unshard(self, handle: FlatParamHandle, dtype: torch.dtype) -> None:
+        self.join(handle.transport)
+        self.gathered[handle] = None
+        handle.unshard(dtype)
+
+    def release(self, keep: Iterable[FlatParamHandle] = ()) -> None:
+        """Wait for and drop what was gathered and is not in use, unconsumed prefetches included."""
+        for handle in keep:
+            self.gathered.pop(handle, None)
+        for handle in self.gathered:
+            if not handle.holders:
+                handle.reshard()
+
+    def close(self, may_defer: bool) -> None:
+        for transport in self._epochs:
+            transport.close(f"finished {self.action}", may_defer=may_defer)
+
+    def abandon(self) -> list[Callable[[], object]]:
+        """Tell the other ranks, without waiting for them. Returns the waits that are still owed."""
+        for transport, epoch in self._epochs.items():
+            if transport.channel.epoch == epoch:  # or else the exception is that channel's own
+                transport.abandon(f"raised an exception in {self.action}")
+        gathers = [handle.detach_gather() for handle in self.gathered if not handle.holders]
+        return [*gathers, *(transport.finish_uploads for transport in self._epochs)]
+
+
+class Backward(Pass):
+    """Replays tapes: a call's end wakes it, and its beginning retires it."""
+
+    def __init__(self) -> None:
+        super().__init__("a backward")
+        self._newest = Tape(set(), []).serial  # later tapes are recomputations
+        self._cursors: dict[Tape, int] = {}  # how many of a tape's events are still to be replayed
+        self._found_in: dict[Tape, int] = {}  # the id of the backward, which may be a nested one
+        self._awake: dict[Call, list[tuple[FlatParamHandle, list[torch.Tensor]]]] = {}  # and what each bound
+        self._families: dict[int, list[FlatParamHandle]] = {}
+        self._reductions = Reductions()
+
+    def wake(self, tape: Tape, call: Call) -> None:
+        self._replay(tape, len(tape.events) if call.ended is None else call.ended)
+        # Still asleep if autograd went out of order, or if backward runs inside the call's forward.
+        self._wake(call)
+
+    def deliver(self, tape: Tape, call: Call, grads: list[tuple[FlatParamHandle, Any]]) -> None:
+        late = self._cursors.get(tape, len(tape.events)) <= call.began
+        self._replay(tape, call.began + 1)
+        for handle, each in grads:
+            self._reductions.add(handle, each)
+        grads.clear()  # the reduction decides how long they live
+        if late:
+            self._retire(call, call.trained)
+        else:
+            self._replay(tape, call.began)
+
+    def average(self, handle: FlatParamHandle, grads: list[torch.Tensor | None]) -> None:
+        """Reduce whole gradients that no call has delivered."""
+        self._reductions.add(handle, [g if g is None else g.to(handle.topology.device) for g in grads])
+        self._reduce(handle)
+
+    def catch_up(self) -> None:
+        """Before a recomputation, pass the calls that began after the node that asks for it.
+
+        A rank that used none of such a call's weights has had no sign of its beginning.
+        """
+        if self.depth or (node := _torch.running_node()) is None:
+            return
+        number, backward_id = _torch.node_number(node), _torch.backward_id()
+        # A checkpoint that works through hooks recomputes from any of its nodes, before its calls are done.
+        within_checkpoint = _torch.saved_tensor_hooks() is not None
+        for tape, cursor in list(self._cursors.items()):
+            # Each thread numbers its own nodes, and an accelerator recomputes on another than forward's.
+            for at in reversed(range(cursor if self._found_in[tape] == backward_id else 0)):
+                call = tape.events[at]
+                if call.first_node <= number:
+                    if at == call.began:
+                        break
+                elif within_checkpoint and call.saved_elsewhere:
+                    break
+                elif at == call.began:
+                    self._replay(tape, at)
+
+    def finish(self) -> list[Callable[[], object]]:
+        """Bring every unit to rest. Returns the calls of hooks that have waited for the gradients."""
+        self._replay_newer(-1)
+        for call in list(self._awake):
+            self._retire(call, call.trained)
+        for family in self._families.values():  # held back by `no_sync`, in a unit not called since
+            for handle in filter(self._reductions.is_overdue, family):
+                self._reduce(handle)
+        self._reductions.wait()
+        self.release()
+        return self._reductions.publish(self._epochs, f"finished {self.action}")
+
+    def abandon(self) -> list[Callable[[], object]]:
+        for call in list(self._awake):
+            self._sleep(call)
+        owed = self._reductions.abandon()
+        return super().abandon() + owed
+
+    def _replay(self, tape: Tape, position: int) -> None:
+        """Replay the tape's events from where it stands back to `position`, inclusive."""
+        cursors = self._cursors
+        if len(cursors) > 1 or tape not in cursors:
+            self._replay_newer(tape.serial)
+            if tape not in cursors:
+                cursors[tape], self._found_in[tape] = len(tape.events), _torch.backward_id()
+                # An evaluation since the forward may have run on other weights, which were then put back.
+                if evaluated := [handle for handle in tape.family if handle.evaluated]:
+                    self.open(evaluated, evaluated[0].label)
+                self.opened |= tape.opened
+                self._families[id(tape.family)] = tape.family
+                if tape.serial > self._newest:
+                    # A rank that used none of its first unit's weights gets no sign of its beginning.
+                    _torch.after_backward(lambda: self._replay(tape, 0))
+        while cursors[tape] > position:
+            cursors[tape] = at = cursors[tape] - 1
+            call = tape.events[at]
+            if at == call.began:
+                self._retire(call, call.reduces)
+                self._prefetch(tape, at, BackwardPrefetch.BACKWARD_POST)
+            elif call.needs_weights:
+                self._wake(call)
+                self._prefetch(tape, at, BackwardPrefetch.BACKWARD_PRE)
+
+    def _replay_newer(self, serial: int) -> None:
+        """Finish the tapes that were recorded after this one, the newest first."""
+        newer = [tape for tape, left in self._cursors.items() if left and tape.serial > serial]
+        for tape in sorted(newer, key=lambda each: -each.serial):
+            self._replay(tape, 0)
+
+    def _wake(self, call: Call) -> None:
+        if call.awake:
+            return
+        bound = self._awake[call] = []
+        call.awake = True
+        for use in call.uses:
+            use.handle.holders += 1
+        for handle, dtype, _, _ in call.uses:
+            if handle.summoned:
+                raise RuntimeError(
+                    f"A backward reached {call.label} inside summon_full_params. Run it outside."
+                )
+            self.unshard(handle, dtype)
+        for handle, _, trainable, _ in call.uses:
+            if not handle.bound:  # for a checkpoint inside the unit, which calls its modules again
+                leaves = handle.leaves(trainable)
+                handle.bind(leaves)
+                bound.append((handle, leaves))
+        call.weights_changed = any(use.handle.versions() != use.versions for use in call.uses)
+        if buffers := call.buffers and call.buffers():
+            buffers.lower()
+
+    def _sleep(self, call: Call) -> None:
+        """Undo `_wake`, and take the gradients that a reentrant checkpoint has left on the weights."""
+        call.awake = False
+        for handle, leaves in self._awake.pop(call):
+            handle.unbind(check=False)
+            grads = list(map(grad_of, leaves))
+            if any(map(operator.is_not, grads, itertools.repeat(None))):
+                for leaf in leaves:
+                    leaf.grad = None
+                self._reductions.add(handle, grads)
+        for use in call.uses:
+            use.handle.holders -= 1
+
+    def _retire(self, call: Call, reduces: list[FlatParamHandle]) -> None:
+        if call in self._awake:
+            self._sleep(call)
+        for use in call.uses:
+            if not use.handle.holders:
+                use.handle.reshard()
+        for handle in reduces:
+            self._reduce(handle)
+
+    def _prefetch(self, tape: Tape, position: int, moment: BackwardPrefetch) -> None:
+        """Gather for the calls that the tape will wake next."""
+        call = tape.events[position]
+        if call.options.backward_prefetch is not moment or not call.uses:
+            return
+        count, events = call.uses[0].handle.lookahead, tape.events
+        while count and position:
+            position -= 1
+            coming = events[position]
+            if position == coming.ended and coming.needs_weights and coming.uses:
+                count -= 1
+                for handle, dtype, _, _ in coming.uses:
+                    if handle.gather is None and not handle.summoned:
+                        self.unshard(handle, dtype)
+
+    def _reduce(self, handle: FlatParamHandle) -> None:
+        gradient = handle.gradient
+        self.join(handle.transport)
+        if not gradient.sync and gradient.follower is None:
+            self._reductions.hold_back(handle)
+            return
+        for transport in gradient.shards, gradient.replicas:
+            if transport is not None:
+                self.join(transport)
+        self._reductions.start(handle)

@@ -1,0 +1,1 @@
+"""Owns the shards and their gradients."""
