@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import mmap
+import os
 import platform
 import sys
+import weakref
+from typing import BinaryIO
 
 import torch
 
@@ -13,6 +16,12 @@ HAS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 #: A trim makes the next forward fault its pages in again, so one stands for this many mapped bytes.
 _TRIM_BYTES = 2**27
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_PROT_NONE, _MAP_NORESERVE, _MFD_CLOEXEC = 0, 0x4000, 1
+#: The last byte of an entry of `/proc/self/pagemap`, for a page that is absent (bits 7 and 6 are clear)
+#: or is the file's own (bit 5).
+_NOT_PRIVATE = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
+#: The length of each live mapping that `map_file` has made, by its address.
+_MAPPINGS: dict[int, int] = {}
 
 
 class Mapper:
@@ -44,10 +53,67 @@ def trim_heap() -> None:
         _libc().malloc_trim(ctypes.c_size_t(0))
 
 
-def forget_writes(guarded: torch.Tensor) -> None:
-    """Drop the private pages under a copy-on-write mapping, so that it shows the shared bytes again."""
-    if not _advise(guarded, mmap.MADV_DONTNEED):
-        raise OSError(ctypes.get_errno(), "cannot drop the private pages of a shared segment")
+def anonymous_file(name: str, nbytes: int) -> BinaryIO:
+    """A file of zeros in memory, which only this user can open."""
+    # Through libc, because conda-forge's Python is built without `os.memfd_create`.
+    descriptor = _checked(_libc().memfd_create(name.encode(), _MFD_CLOEXEC))
+    file = os.fdopen(descriptor, "r+b", buffering=0)
+    try:
+        os.fchmod(descriptor, 0o600)
+        file.truncate(nbytes)
+    except OSError:
+        file.close()
+        raise
+    return file
+
+
+def map_file(file: BinaryIO, nbytes: int, *, copy_on_write: bool) -> torch.UntypedStorage:
+    """Map a file for this process alone: a forked child crashes if it touches the mapping."""
+    libc, length = _libc(), ctypes.c_size_t(nbytes)
+    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if copy_on_write else mmap.MAP_SHARED
+    # Inaccessible at first, or under `mlockall` Linux would copy every page of a private mapping.
+    address = _checked(libc.mmap(None, length, _PROT_NONE, flags, file.fileno(), ctypes.c_long(0)))
+    memory = (ctypes.c_char * nbytes).from_address(address)
+    _MAPPINGS[address] = nbytes
+    weakref.finalize(memory, _unmap, address).atexit = False
+    if copy_on_write:
+        libc.munlock(memory, length)
+    _checked(libc.mprotect(memory, length, mmap.PROT_READ | mmap.PROT_WRITE))
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
+def _unmap(address: int) -> None:
+    _libc().munmap(ctypes.c_void_p(address), ctypes.c_size_t(_MAPPINGS.pop(address)))
+
+
+def _bar_mappings() -> None:
+    # The child could write its parent's weights, and would see them change as the parent trains on.
+    for address, nbytes in list(_MAPPINGS.items()):
+        _libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _PROT_NONE)
+
+
+os.register_at_fork(after_in_child=_bar_mappings)
+
+
+def drop_private_pages(memory: torch.Tensor) -> None:
+    """Make whole pages of a copy-on-write mapping show the file's bytes again, whoever wrote them."""
+    if _may_have_private_pages(memory):  # asking costs a fifteenth of faulting the pages in again
+        _libc().munlock(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(memory.nbytes))
+        _checked(_advise(memory, mmap.MADV_DONTNEED))
+
+
+def _may_have_private_pages(memory: torch.Tensor) -> bool:
+    first, count = memory.data_ptr() // mmap.PAGESIZE, memory.nbytes // mmap.PAGESIZE
+    try:
+        pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+    except OSError:  # a sandbox's kernel may have none
+        return True
+    try:
+        entries = os.pread(pagemap, 8 * count, 8 * first)
+    finally:
+        os.close(pagemap)
+    flags = entries[7 if sys.byteorder == "little" else 0 :: 8]
+    return len(flags) < count or bool(flags.translate(None, _NOT_PRIVATE))
 
 
 def prefault(tensor: torch.Tensor) -> None:
@@ -55,12 +121,20 @@ def prefault(tensor: torch.Tensor) -> None:
     _advise(tensor, _MADV_POPULATE_WRITE)  # a hint, which kernels before 5.14 refuse
 
 
-def _advise(tensor: torch.Tensor, advice: int) -> bool:
+def _advise(tensor: torch.Tensor, advice: int) -> int:
     skew = tensor.data_ptr() % mmap.PAGESIZE
     start, length = ctypes.c_void_p(tensor.data_ptr() - skew), ctypes.c_size_t(tensor.nbytes + skew)
-    return not _libc().madvise(start, length, advice)
+    return _libc().madvise(start, length, advice)
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc

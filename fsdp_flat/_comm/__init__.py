@@ -38,11 +38,11 @@ TRANSPORTS = ("auto", "shm", "p2p", "collective")
 _P2P_MOST_RANKS = 16
 
 
-def transport_for(group: Group, name: str, device: torch.device) -> Transport:
-    """The group's transport of that name. All ranks must make the call together."""
+def transport_for(group: Group, name: str, device: torch.device, sizes: list[int]) -> Transport:
+    """The group's transport of that name, for flat parameters of these bytes. All ranks must call it."""
 
     def obstacle() -> str | None:
-        return found if isinstance(found := segments_for(group), str) else None
+        return found if isinstance(found := segments_for(group, sizes), str) else None
 
     if group.process_group is None and name == "collective":
         name = "auto"
@@ -77,7 +77,7 @@ def choose_transport(
     if ranks == 1:
         return "local"
     if name == "shm":
-        raise ValueError(f"transport='shm' cannot be used, because {reason}. Use 'auto' or 'p2p'.")
+        raise ValueError(f"transport='shm' cannot be used, because {reason}. Use 'auto'.")
     return "p2p" if plain_tcp and ranks <= _P2P_MOST_RANKS else "collective"
 
 

@@ -35,6 +35,7 @@ class Buffer:
             self.memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self.id = _torch.storage_id(self.memory)
         self._kept: dict[Hashable, list[torch.Tensor]] = {}
+        self._address = storage.data_ptr()
         self._own_users = _torch.storage_users(storage)
 
     @classmethod
@@ -42,8 +43,12 @@ class Buffer:
         return cls(torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned).untyped_storage())
 
     def outside_users(self) -> int:
-        """How many tensors point into this buffer, apart from those that it keeps."""
-        return _torch.storage_users(self._storage) - self._own_users
+        """How many tensors point into this buffer, apart from those that it keeps.
+
+        Another process counts as one. Sharing a tensor with it has moved the storage to other memory.
+        """
+        users = _torch.storage_users(self._storage) - self._own_users
+        return users or int(self._storage.data_ptr() != self._address)
 
     def keep(self, key: Hashable, make: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
         """Remember the new views that `make` returns."""

@@ -87,8 +87,8 @@ def choose_device(options: Options, devices: Iterable[torch.device]) -> torch.de
     return device
 
 
-def build_topology(options: Options, device: torch.device) -> Topology:
-    """All ranks of the unit's groups must call it together."""
+def build_topology(options: Options, device: torch.device, sizes: list[int]) -> Topology:
+    """For flat parameters of these bytes. All ranks of the unit's groups must call it together."""
     groups = [group_for(each, device) for each in given_groups(options)]
     if options.hybrid and len(groups) == 1:
         groups = _split_by_host(groups[0], device)
@@ -97,9 +97,9 @@ def build_topology(options: Options, device: torch.device) -> Topology:
     group = groups[0]
     if options.sharding_strategy is ShardingStrategy.NO_SHARD:
         groups.insert(0, group_for(None, device))
-    shards, replicas = transport_for(groups[0], options.transport, device), None
+    shards, replicas = transport_for(groups[0], options.transport, device, sizes), None
     if len(groups) > 1 and groups[1].size > 1:
-        replicas = transport_for(groups[1], "collective", device)
+        replicas = transport_for(groups[1], "collective", device, sizes)
         shards.channel.neighbours[replicas.channel] = replicas.channel.neighbours[shards.channel] = None
     assert replicas is None or isinstance(replicas, CollectiveTransport)
     return Topology(device, group, shards, replicas)

@@ -93,7 +93,8 @@ def _planned(
 
 def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit], UnitModule]) -> Unit:
     distinct = {id(each): (each, device) for each, device in zip(plan.options, plan.devices, strict=True)}
-    built = {key: build_topology(*each) for key, each in distinct.items()}
+    whole_bytes = _whole_bytes(plan)
+    built = {key: build_topology(*each, whole_bytes) for key, each in distinct.items()}
     topologies = [built[id(each)] for each in plan.options]
     alike, with_grads = _compare_start(plan, groups)
     grads = {param: param.grad for param in with_grads}
@@ -175,6 +176,17 @@ def _choose_devices(
     return [
         default if each.device_id == options[-1].device_id else choose_device(each, set()) for each in options
     ]
+
+
+def _whole_bytes(plan: _Plan) -> list[int]:
+    """The size of each flat parameter, and of its cast if it has one, before padding."""
+    sizes = []
+    for unit, options in zip(plan.surveys, plan.options, strict=True):
+        for claims in unit.flat_params():
+            numel = sum(claim.param.numel() for claim in claims)
+            dtypes = {claims[0].param.dtype, options.mixed_precision.param_dtype}
+            sizes += [numel * dtype.itemsize for dtype in dtypes if dtype]
+    return sizes
 
 
 def _sizes(plan: _Plan, topologies: list[Topology]) -> dict[Transport, list[int]]:

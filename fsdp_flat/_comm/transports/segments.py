@@ -7,15 +7,17 @@ kernel frees it with its last mapping, however the processes end.
 
 import collections
 import contextlib
+import mmap
 import os
 import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 
+from ..._base.pages import anonymous_file, map_file
 from ..control.channel import Channel
 from ..control.group import Group
 from ..pool import bytes_of
@@ -24,22 +26,21 @@ from ..pool import bytes_of
 _SMALL_SEGMENT = 4 * 2**20
 #: The kernel lets one process at a time write to a file, so this many ranks can fill reserved segments.
 WRITERS = 2
-_CACHE_LINE = 64
 
 
 class Region(NamedTuple):
-    """The same bytes, mapped twice."""
+    """The same whole pages, mapped twice."""
 
     shared: torch.UntypedStorage
     #: Shows what is written to `shared`, but a write here goes to a private copy of the page.
-    guarded: torch.UntypedStorage
+    copy_on_write: torch.UntypedStorage
     #: The segment, if it is reserved, and where the bytes lie in it. It closes with the reservation.
     file: BinaryIO | None = None
     position: int = 0
 
     def part(self, start: int, nbytes: int) -> "Region":
-        shared, guarded = (mapping[start : start + nbytes] for mapping in self[:2])
-        return Region(shared, guarded, self.file, self.position + start)
+        shared, copy_on_write = (mapping[start : start + nbytes] for mapping in self[:2])
+        return Region(shared, copy_on_write, self.file, self.position + start)
 
     def write(self, start: int, tensor: torch.Tensor) -> None:
         """Copy to byte `start` through the file, where a fresh page need not be zeroed first."""
@@ -50,8 +51,8 @@ class Region(NamedTuple):
             rest, at = rest[written:], at + written
 
 
-def rounded(nbytes: int) -> int:
-    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
+def rounded(nbytes: int, multiple: int = mmap.PAGESIZE) -> int:
+    return -(-nbytes // multiple) * multiple
 
 
 class Segments:
@@ -94,6 +95,16 @@ class Segments:
                 self._reserved[nbytes].append(regions[number].part(start, nbytes))
             yield
 
+    def check_room(self, largest: int, total: int) -> None:
+        """Raise the same `OSError` on every rank if any could not map segments of these sizes."""
+        failure = None
+        try:  # nothing is touched, so this takes no memory
+            with anonymous_file("fsdp_flat-trial", largest) as file:
+                map_file(file, 2 * max(total, 1), copy_on_write=True)
+        except OSError as error:
+            failure = str(error)
+        self._raise_if_any(failure, "looked for room in shared memory")
+
     def _create(self, nbytes: int, files: contextlib.ExitStack | None = None) -> Region:
         """Raises the same `OSError` on every rank if any of them cannot map the segment."""
         action = f"mapped {nbytes} bytes of shared memory"
@@ -102,47 +113,51 @@ class Segments:
             try:
                 if self._first:
                     name = f"fsdp_flat-{secrets.token_hex(8)}"
-                    descriptor = os.memfd_create(name)
-                    cleanup.callback(os.close, descriptor)
-                    os.fchmod(descriptor, 0o600)
-                    os.ftruncate(descriptor, nbytes)
-                    offer = (f"/proc/{os.getpid()}/fd/{descriptor}", name)
+                    file = cleanup.enter_context(anonymous_file(name, nbytes))
+                    offer = (f"/proc/{os.getpid()}/fd/{file.fileno()}", name)
             except OSError as error:
                 failure = str(error)
             offer = self._channel.agree(action, value=offer).value_of(0)
             try:
                 if offer is not None:
-                    region = _map(nbytes, *offer)
-                    if files is not None:
-                        region = region._replace(file=files.enter_context(Path(offer[0]).open("r+b")))
-            except (OSError, RuntimeError) as error:
+                    file = (files or cleanup).enter_context(_open(*offer))
+                    shared, private = (map_file(file, nbytes, copy_on_write=each) for each in (False, True))
+                    region = Region(shared, private, file if files else None)
+            except OSError as error:
                 failure = str(error)
-            outcomes = self._channel.agree(action, value=failure).values
-        for failure, ranks in outcomes.items():
-            if failure is not None:
-                raise OSError(f"{self._channel.name_ranks(ranks)} cannot share memory: {failure}")
+            self._raise_if_any(failure, action)
         assert region is not None
         return region
 
+    def _raise_if_any(self, failure: str | None, action: str) -> None:
+        for reason, ranks in self._channel.agree(action, value=failure).values.items():
+            if reason is not None:
+                raise OSError(
+                    f"{self._channel.name_ranks(ranks)} cannot share memory: {reason} (`ulimit -f`, `-v`, "
+                    "`-d` and `-l` limit shared memory, which transport='p2p' does without)"
+                )
 
-def _map(nbytes: int, path: str, name: str) -> Region:
+
+def _open(path: str, name: str) -> BinaryIO:
     if name not in os.readlink(path):  # in another PID namespace the path is some other process's
         raise OSError(f"{path} is not the first rank's segment")
-    # `from_file` closes its descriptor once the file is mapped.
-    mappings: list[Any] = [torch.UntypedStorage.from_file(path, shared, nbytes) for shared in (True, False)]
-    return Region(*mappings)
+    return Path(path).open("r+b", buffering=0)
 
 
-def segments_for(group: Group) -> Segments | str:
-    """The group's shared memory, or the reason why it has none. All ranks get the same answer."""
-    if Segments not in group.cache:
-        found: Segments | str = Segments(group.channel, group.rank == 0)
-        if sys.platform != "linux" or not group.one_host:
-            found = "the ranks are not all on one Linux host"
-        elif isinstance(found, Segments):
-            try:
-                found.allocate(_CACHE_LINE)
-            except OSError as error:
-                found = str(error)
-        group.cache[Segments] = found
-    return group.cache[Segments]
+def segments_for(group: Group, sizes: list[int]) -> Segments | str:
+    """The group's shared memory, or why flat parameters of these bytes cannot lie in it.
+
+    All ranks get the same answer.
+    """
+    if sys.platform != "linux" or not group.one_host:
+        return "the ranks are not all on one Linux host"
+    # Gradients need two slots, of up to a flat parameter for each rank.
+    weights, slot = sum(sizes), group.size * max(sizes, default=0)
+    segments = group.cache.get(Segments) or Segments(group.channel, group.rank == 0)
+    try:
+        segments.check_room(max(weights, slot, _SMALL_SEGMENT), weights + 2 * slot)
+        if Segments not in group.cache:
+            segments.allocate(1)  # shows whether the ranks can open each other's files
+    except OSError as error:
+        return str(error)
+    return group.cache.setdefault(Segments, segments)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..._base.layout import Cut
-from ..._base.pages import forget_writes, prefault
+from ..._base.pages import drop_private_pages, prefault
 from ...errors import OutOfStepError
 from ..control.channel import Channel, Round
 from ..control.group import Group
@@ -22,6 +22,7 @@ from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, 
 
 #: A batch this large waits for the one before to be read, which costs less than a second slot is worth.
 ONE_SLOT_BYTES = 2**25
+_CACHE_LINE = 64
 
 
 @dataclass(eq=False)
@@ -30,22 +31,27 @@ class _SharedShard(Shard):
     casts: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
 
 
-class _Guarded(Gather):
-    """What forward reads. A write to it stays in this process, and is undone before the next use."""
+class _CopyOnWrite(Gather):
+    """What forward reads. A write to it stays in this process, and is undone before the next forward.
 
-    def __init__(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> None:
-        super().__init__(Buffer(storage), dtype)
-        self._clean_version = self.buffer.memory._version
+    So a forward that is refused for writing its weights has changed no rank's shard.
+    """
 
-    def wait(self) -> Buffer:
-        memory = self.buffer.memory
-        if memory._version != self._clean_version:
-            forget_writes(memory)
-            self._clean_version = memory._version
-        return self.buffer
+    def __init__(self, mapping: torch.UntypedStorage, dtype: torch.dtype) -> None:
+        # A slice is another storage over the same bytes.
+        super().__init__(Buffer(mapping[:]), dtype)
+        self._mapping = mapping
+        self._refreshed_at = -1
 
-    def release(self) -> None:
-        self.wait()  # at once, because a page may hold other units' weights too
+    def refresh(self, generation: int) -> None:
+        """Show the shards as they are now, unless that was done in this generation."""
+        if generation == self._refreshed_at:
+            return
+        # A `multiprocessing` queue moves a tensor's storage to other memory, from a thread and at any time.
+        if self.buffer.outside_users():
+            self.buffer = Buffer(self._mapping[:])
+        drop_private_pages(self.buffer.memory)
+        self._refreshed_at = generation
 
 
 class _Slots:
@@ -71,7 +77,7 @@ class _Slots:
 
     def claim(self, nbytes: int, action: str) -> tuple[Buffer, int]:
         """Room in the batch: a buffer, and the byte at which the room begins."""
-        buffer, nbytes = self._buffers[self._turn], rounded(nbytes)
+        buffer, nbytes = self._buffers[self._turn], rounded(nbytes, _CACHE_LINE)
         if self._used and not (self.filling and buffer is not None and self._used + nbytes <= buffer.nbytes):
             self.finish()
         if nbytes >= ONE_SLOT_BYTES:
@@ -121,6 +127,8 @@ class ShmTransport(Transport):
         super().__init__(group, pool)
         self._segments = segments
         self._slots = self._new_slots()
+        #: Grows when the shards may have changed, or a failed pass may have written what it gathered.
+        self._generation = 0
 
     def lookahead(self, nbytes: int) -> int:
         return 0
@@ -129,6 +137,7 @@ class ShmTransport(Transport):
         return self._slots.filling
 
     def abandon(self, action: str) -> None:
+        self._generation += 1
         self._slots.abandon()
         super().abandon(action)
 
@@ -144,18 +153,19 @@ class ShmTransport(Transport):
         else:
             prefault(local)
             Buffer(local.untyped_storage()).fill(cut.own, dtype, pieces, already_cut=True)
-        return _SharedShard(cut, local, offload, {dtype: _Guarded(region.guarded, dtype)})
+        return _SharedShard(cut, local, offload, {dtype: _CopyOnWrite(region.copy_on_write, dtype)})
 
     def publish(self, shard: Shard, dtype: torch.dtype) -> None:
         assert isinstance(shard, _SharedShard)
         if dtype not in shard.resident:
             local, region = self._share(shard.cut, dtype)
             prefault(local)
-            shard.casts[dtype], shard.resident[dtype] = local, _Guarded(region.guarded, dtype)
+            shard.casts[dtype], shard.resident[dtype] = local, _CopyOnWrite(region.copy_on_write, dtype)
         if dtype in shard.casts:
             shard.casts[dtype].copy_(shard.local)
 
     def open(self, action: str, moved: int = 0) -> int:
+        self._generation += 1
         return self.channel.agree(action, bits=moved).bits
 
     def reopen(self, action: str) -> None:
@@ -170,7 +180,10 @@ class ShmTransport(Transport):
         if dtype not in shard.resident:  # the shard was replaced between a forward and its backward
             self.publish(shard, dtype)
             self.open(f"cast {unit}")
-        return shard.resident[dtype]
+        whole = shard.resident[dtype]
+        assert isinstance(whole, _CopyOnWrite)
+        whole.refresh(self._generation)
+        return whole
 
     @contextlib.contextmanager
     def assemble(
