@@ -107,6 +107,11 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.ti
     return group._get_backend(device).options._timeout
 
 
+def backend_names(group: dist.ProcessGroup) -> dict[str, str]:
+    """By type of device, for a group that torch's registry does not know."""
+    return {device.type: group._get_backend(device).name() for device in group._device_types}
+
+
 def group_exists(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_map
 

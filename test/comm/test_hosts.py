@@ -1,15 +1,25 @@
-"""One job under torchrun, on two hosts of two ranks. The hosts are network namespaces joined by a cable."""
+"""Jobs on two hosts, which are network namespaces joined by a cable."""
 
 import contextlib
+import ctypes
+import datetime
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
+from common import assert_same_grads, backward_both, loss, pair, seeded, shard
+
+from fsdp_flat import RankLostError
+from fsdp_flat._comm.control.addresses import own_address
+from fsdp_flat.testing import run
 
 # Reserved for examples, and there is no route out of the namespaces.
 FIRST, SECOND, REPLACEMENT = "192.0.2.1", "192.0.2.2", "192.0.2.3"
@@ -38,6 +48,11 @@ class Host:
         done = subprocess.run([*self._enter, *command.split()], capture_output=True, text=True)
         if done.returncode:
             pytest.skip(f"cannot set up a network namespace: `{command}` said {done.stderr.strip()}")
+
+    def move_here(self):
+        """Put the calling process on this host."""
+        with Path(f"/proc/{self.pid}/ns/net").open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
     def plug_in(self, address):
         self.address = address
@@ -105,7 +120,82 @@ def test_training_survives_the_loss_of_a_host(hosts, tmp_path):
     jobs[1] = hosts[1].torchrun(tmp_path)
     assert reports(tmp_path, "resumed", range(4), jobs) == [2, 2, 2, 2]
 
-    hosts[1].set_up(f"ip link set {INTERFACE} down")
-    # The group's timeout is 30 minutes, so this is not that.
-    for error in reports(tmp_path, "cut_off", range(2), jobs[:1]):
-        assert error.startswith(LOST)
+
+def on_hosts(hosts, folder, body, timeout=60, env=None):
+    """Run `body` on a rank on each host, in a gloo group with this timeout."""
+
+    def rank_main():
+        rank = int(os.environ["RANK"])
+        hosts[rank].move_here()
+        os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
+        store = f"file://{folder}/store"
+        dist.init_process_group("gloo", store, datetime.timedelta(seconds=timeout), len(hosts), rank)
+        return body(rank)
+
+    return run(rank_main, backend=None, env=env)
+
+
+@pytest.mark.parametrize("transport", ["p2p", "collective"])
+def test_training_goes_on_after_a_cable_was_out(hosts, tmp_path, transport):
+    def body(rank):
+        plain, model = pair(transport=transport)
+        backward_both(plain, model)
+        dist.barrier()
+        if rank == 1:
+            hosts[1].set_up(f"ip link set {INTERFACE} down")
+            threading.Timer(1.5, hosts[1].set_up, [f"ip link set {INTERFACE} up"]).start()
+        backward_both(plain, model, 1)
+        assert_same_grads(model, plain)
+
+    on_hosts(hosts, tmp_path, body)
+
+
+def test_a_silent_host_is_lost_after_the_groups_timeout_and_no_sooner(hosts, tmp_path):
+    def body(rank):
+        model = shard(seeded())
+        loss(model).backward()
+        dist.barrier()
+        time.sleep(0.2)  # for the barrier's last bytes to arrive
+        if rank == 1:
+            hosts[1].set_up(f"ip link set {INTERFACE} down")
+        time.sleep(0.5)
+        began = time.monotonic()
+        with pytest.raises(RankLostError, match=f"Timed out: .* for rank {1 - rank}"):
+            for _ in range(100):
+                loss(model).backward()
+        return time.monotonic() - began
+
+    assert min(on_hosts(hosts, tmp_path, body, timeout=11)) > 11
+
+
+@pytest.mark.parametrize(
+    ("pattern", "chosen"),
+    [
+        ("cab", FIRST),
+        ("=cable,eth", FIRST),
+        ("^dock,six", FIRST),
+        ("^=docker0,cable", "2001:db8::1"),
+        ("=cab", None),
+    ],
+)
+def test_the_side_channel_takes_the_interface_that_is_named_for_nccl(hosts, tmp_path, pattern, chosen):
+    hosts[0].set_up("ip link add docker0 type veth peer name six0")
+    hosts[0].set_up("ip address add 198.51.100.1/24 dev docker0")
+    hosts[0].set_up("ip address add 2001:db8::1/64 dev six0 nodad")
+    for name in "docker0", "six0":
+        hosts[0].set_up(f"ip link set {name} up")
+
+    def body(rank):
+        del os.environ["GLOO_SOCKET_IFNAME"]  # as in a job that has only NCCL
+        socket.gethostname = lambda: "localhost"
+        if chosen is None:
+            with pytest.raises((OSError, RankLostError), match=r"Rank 0 .* NCCL_SOCKET_IFNAME"):
+                shard(seeded())
+        elif chosen == FIRST:
+            plain, model = pair()
+            backward_both(plain, model)
+            assert_same_grads(model, plain)
+        return own_address() if chosen and rank == 0 else None
+
+    env = {"NCCL_SOCKET_IFNAME": pattern, "MASTER_ADDR": "127.0.0.1"}
+    assert on_hosts(hosts, tmp_path, body, env=env)[0] == chosen

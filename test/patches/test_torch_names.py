@@ -144,6 +144,7 @@ def test_a_groups_timeout_and_whether_it_exists():
     timeout = datetime.timedelta(seconds=77)
     group = dist.new_group(timeout=timeout)
     assert _torch.group_timeout(group, torch.device("cpu")) == timeout
+    assert _torch.backend_names(group)["cpu"] == "gloo"
     assert _torch.group_exists(group)
     dist.destroy_process_group(group)
     assert not _torch.group_exists(group)

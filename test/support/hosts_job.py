@@ -84,7 +84,7 @@ def second_life(model, optimizer):
     )
     assert_same_params(model, plain)
     report("resumed", done)
-    lose_second_host(model, optimizer, "cut_off")
+    signal.pause()  # the test ends the job
 
 
 def main():

@@ -1,8 +1,9 @@
 """The sockets under a channel: who talks to whom, and how they find each other."""
 
 import contextlib
+import errno
 import json
-import os
+import math
 import secrets
 import selectors
 import socket
@@ -10,10 +11,10 @@ import struct
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import RankLostError
+from .addresses import host_identity, own_address
 
 #: Up to this many ranks all talk to each other. Larger groups pass messages on, in stages.
 RADIX = 16
@@ -21,7 +22,19 @@ RADIX = 16
 Share = Callable[[bytes], list[bytes]]
 
 _HELLO = struct.Struct("!32sI")  # the listener's token, and the caller's rank
-_SIOCGIFADDR = 0x8915
+#: How long a caller may be late before we ask whether it lives, and how long its call may trail its exit.
+_LATE_SECONDS = 1.0
+_KEEPALIVE_SECONDS, _MOST_KEEPALIVES = 15, 127
+_PROBLEM_CHARS = 200  # must fit a record
+
+
+class _Listener(NamedTuple):
+    """What a rank tells the others before they connect."""
+
+    host: str
+    address: str
+    port: int
+    token: str
 
 
 def stages(size: int) -> list[list[int]]:
@@ -33,68 +46,76 @@ def stages(size: int) -> list[list[int]]:
     return found
 
 
-def host_identity() -> str:
-    """Equal for ranks that share a loopback interface. Containers may share a name and no more."""
-    if sys.platform != "linux":
-        return socket.gethostname()
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
-
-
 def connect(
     rank: int, size: int, share: Share, timeout: float, distances: list[int] | None = None
 ) -> tuple[list[str], dict[int, socket.socket], dict[int, socket.socket]]:
-    """Open a one-way link for each distance, by default the stages'. Returns (hosts, outgoing, incoming)."""
+    """Open a one-way link for each distance, by default the stages'. Returns (hosts, outgoing, incoming).
+
+    A rank that fails closes all its sockets, which is how the others find out.
+    """
     distances = distances or [distance for stage in stages(size) for distance in stage]
-    token = secrets.token_hex(16)
-    with contextlib.ExitStack() as listeners:
-
-        def listen(family: int, address: str) -> tuple[socket.socket, list[Any]]:
-            server = socket.create_server((address, 0), family=family, backlog=2 * len(distances))
-            record = [host_identity(), address, listeners.enter_context(server).getsockname()[1], token]
-            return server, [json.loads(each) for each in share(json.dumps(record).encode())]
-
-        listener, records = listen(socket.AF_INET, "127.0.0.1")
-        hosts = [host for host, *_ in records]
+    with contextlib.ExitStack() as servers, contextlib.ExitStack() as links:
+        server, listeners = _listen(rank, share, lambda: "127.0.0.1", servers)
+        hosts = [listener.host for listener in listeners]
         if len(set(hosts)) > 1:
-            listener, records = listen(*_own_address())
+            server, listeners = _listen(rank, share, own_address, servers)
         peers = [(rank + distance) % size for distance in distances]
-        outgoing = {peer: _call(rank, peer, timeout, *records[peer][1:]) for peer in peers}
-        callers = {(rank - distance) % size for distance in distances}
-        return hosts, outgoing, _accept(listener, token.encode(), callers, timeout)
+        callers = {peer: listeners[peer] for peer in ((rank - distance) % size for distance in distances)}
+        try:
+            outgoing = {
+                peer: links.enter_context(_call(rank, peer, listeners[peer], timeout)) for peer in peers
+            }
+            incoming = _accept(rank, server, listeners[rank].token.encode(), callers, timeout, links)
+        except OSError as error:
+            raise OSError(error.errno, _cannot_connect(rank, _problem(error))) from error
+        links.pop_all()
+        return hosts, outgoing, incoming
 
 
-def _own_address() -> tuple[int, str]:
-    """Where other hosts reach this one: the interface named for gloo, else the way to the master."""
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
-        import fcntl  # not on Windows
-
-        with socket.socket() as probe, contextlib.suppress(OSError):  # it may have only IPv6
-            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
-            return socket.AF_INET, socket.inet_ntoa(reply[20:24])
-    for name in (os.environ.get("MASTER_ADDR"), socket.gethostname()):
-        with contextlib.suppress(OSError):
-            for family, kind, _, _, target in socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM):
-                with socket.socket(family, kind) as probe:
-                    probe.connect(target)  # picks a route and sends nothing
-                    address = probe.getsockname()[0]
-                if not address.startswith("127.") and address != "::1":
-                    return family, address
-    raise RuntimeError(
-        "The ranks are on several hosts, but both MASTER_ADDR and this host's name lead to its "
-        "loopback interface. Set GLOO_SOCKET_IFNAME to the interface that the other hosts can reach."
-    )
-
-
-def _call(rank: int, peer: int, timeout: float, address: str, port: int, token: str) -> socket.socket:
+def _listen(
+    rank: int, share: Share, find_address: Callable[[], str], servers: contextlib.ExitStack
+) -> tuple[socket.socket, list[_Listener]]:
+    """This rank's server, and where all ranks listen. If any cannot, all raise."""
+    record: _Listener | str
     try:
-        # As bytes, or Python first imports its codec for host names, which takes milliseconds.
-        link = socket.create_connection((address.encode(), port), timeout)  # type: ignore[arg-type]
-        link.sendall(_HELLO.pack(token.encode(), rank))
+        address = find_address()
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        server = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        port = servers.enter_context(server).getsockname()[1]
+        record = _Listener(host_identity(), address, port, secrets.token_hex(16))
     except OSError as error:
+        record = _problem(error).encode("ascii", "replace").decode()[:_PROBLEM_CHARS]
+    records = [json.loads(each) for each in share(json.dumps(record).encode())]
+    for peer, each in enumerate(records):
+        if isinstance(each, str):
+            raise (OSError if peer == rank else RankLostError)(_cannot_connect(peer, each))
+    return server, [_Listener(*each) for each in records]
+
+
+def _problem(error: OSError) -> str:
+    return f"{error.strerror}. Raise `ulimit -n`" if error.errno == errno.EMFILE else str(error)
+
+
+def _cannot_connect(rank: int, problem: str) -> str:
+    return f"Rank {rank} of the process group cannot connect to the others: {problem}."
+
+
+def _dial(listener: _Listener, timeout: float) -> socket.socket:
+    # As bytes, or Python first imports its codec for host names, which takes milliseconds.
+    return socket.create_connection((listener.address.encode(), listener.port), timeout)  # type: ignore[arg-type]
+
+
+def _call(rank: int, peer: int, listener: _Listener, timeout: float) -> socket.socket:
+    try:
+        link = _dial(listener, timeout)
+        link.sendall(_HELLO.pack(listener.token.encode(), rank))
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise
         raise RankLostError(
-            f"Rank {rank} of the process group cannot reach rank {peer} at {address}: {error}. If that "
-            "rank is alive, set GLOO_SOCKET_IFNAME to an interface that all hosts can reach."
+            f"Rank {rank} of the process group cannot reach rank {peer} at {listener.address}: {error}. If "
+            "that rank is alive, set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface that all hosts "
+            "can reach."
         ) from error
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     link.setblocking(False)
@@ -102,37 +123,75 @@ def _call(rank: int, peer: int, timeout: float, address: str, port: int, token: 
 
 
 def _accept(
-    listener: socket.socket, token: bytes, callers: set[int], timeout: float
+    rank: int,
+    server: socket.socket,
+    token: bytes,
+    callers: dict[int, _Listener],
+    timeout: float,
+    links: contextlib.ExitStack,
 ) -> dict[int, socket.socket]:
-    """Take the callers that know the token. A stranger is dropped, and holds nobody up."""
-    links: dict[int, socket.socket] = {}
-    deadline = time.monotonic() + timeout
-    with selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
-        while len(links) < len(callers):
+    """Take the callers that know the token. A stranger is dropped, and holds nobody up.
+
+    For a caller that is late, we hold a silent connection to its server. A rank closes that server only
+    after it has made all its calls, so if it is closed and no call comes, the rank has died or given up.
+    """
+    accepted: dict[int, socket.socket] = {}
+    closed: set[int] = set()
+    deadline, watching = time.monotonic() + timeout, False
+    with selectors.PollSelector() as selector, contextlib.ExitStack() as others:
+        selector.register(server, selectors.EVENT_READ)
+        while missing := sorted(callers.keys() - accepted.keys()):
             if time.monotonic() > deadline:
-                missing = sorted(callers - links.keys())
                 raise RankLostError(f"Timed out waiting for ranks {missing} of the process group to connect.")
-            for key, _ in selector.select(1.0):
+            ready = selector.select(_LATE_SECONDS)
+            if not ready and (lost := closed.intersection(missing)):
+                raise RankLostError(
+                    f"Lost rank {min(lost)} of the process group: it died or gave up while rank {rank} "
+                    "waited for it to connect. Its own log has the cause."
+                )
+            if not ready and not watching:
+                watching = True
+                for peer in missing:
+                    try:
+                        watch = others.enter_context(_dial(callers[peer], timeout))
+                        selector.register(watch, selectors.EVENT_READ, peer)
+                    except ConnectionError:
+                        closed.add(peer)
+            for key, _ in ready:
                 link: Any = key.fileobj
-                if link is listener:
-                    selector.register(listener.accept()[0], selectors.EVENT_READ)
+                if link is server:
+                    selector.register(others.enter_context(server.accept()[0]), selectors.EVENT_READ)
                     continue
                 selector.unregister(link)
-                link.setblocking(False)
-                with contextlib.suppress(OSError, struct.error):
-                    said, peer = _HELLO.unpack(link.recv(_HELLO.size))
-                    if secrets.compare_digest(said, token) and peer in callers:
-                        links[peer] = _watched(link)
-                        continue
+                if key.data is not None:
+                    closed.add(key.data)
+                elif (caller := _read_hello(link, token)) in callers:
+                    link = links.enter_context(socket.socket(fileno=link.detach()))  # so that it stays open
+                    accepted[caller] = _kept_alive(link, timeout)
+                    continue
                 link.close()
-    return links
+    return accepted
 
 
-def _watched(link: socket.socket) -> socket.socket:
-    """Notice within 8 seconds a host that vanishes. The kernel of a slow rank still answers."""
+def _read_hello(link: socket.socket, token: bytes) -> int:
+    """The caller's rank, or -1 for a stranger."""
+    with contextlib.suppress(OSError, struct.error):
+        said, peer = _HELLO.unpack(link.recv(_HELLO.size, socket.MSG_DONTWAIT))
+        if secrets.compare_digest(said, token):
+            return peer
+    return -1
+
+
+def _kept_alive(link: socket.socket, timeout: float) -> socket.socket:
+    """Have a firewall remember an idle link, and a host that has restarted close it.
+
+    Unanswered probes end the link only after the group's timeout, as a cable may be out for a while.
+    """
+    link.setblocking(False)
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if sys.platform == "linux":
-        for option, value in (socket.TCP_KEEPIDLE, 2), (socket.TCP_KEEPINTVL, 1), (socket.TCP_KEEPCNT, 6):
-            link.setsockopt(socket.IPPROTO_TCP, option, value)
+        interval = min(max(_KEEPALIVE_SECONDS, math.ceil(timeout / _MOST_KEEPALIVES)), 2**15 - 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_KEEPALIVES)
     return link
