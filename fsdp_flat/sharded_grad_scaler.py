@@ -1,11 +1,11 @@
 """Loss scaling for gradients that are split among ranks."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler, OptState
-from torch.utils._pytree import tree_leaves
 
 from fsdp_flat._comm import any_rank
 from fsdp_flat._storage.flat_param import all_handles, handle_of
@@ -13,10 +13,10 @@ from fsdp_flat._storage.flat_param import all_handles, handle_of
 __all__ = ["ShardedGradScaler"]
 
 
-def _steps_in_backward(outputs: Any) -> bool:
-    """Whether a backward from these would update a model under `step_in_backward`."""
+def _steps_in_backward(output: torch.Tensor) -> bool:
+    """Whether a backward from this would update a model under `step_in_backward`."""
     stepping = {handle for handle in all_handles() if handle.gradient.follower}
-    nodes: list[Any] = [getattr(each, "grad_fn", None) for each in tree_leaves(outputs)] if stepping else []
+    nodes: list[Any] = [output.grad_fn] if stepping else []
     seen = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
@@ -60,13 +60,18 @@ class ShardedGradScaler(GradScaler):
         self.process_group = process_group
 
     def scale(self, outputs: Any) -> Any:
-        """Multiply by the scale, unless the backward that follows would apply the scaled gradients."""
-        if self._enabled and _steps_in_backward(outputs):
+        """Multiply a tensor, or each of several, by the scale. The result has the tensor's dtype."""
+        if not self._enabled or not isinstance(outputs, torch.Tensor | Iterable):
+            return super().scale(outputs)
+        if not isinstance(outputs, torch.Tensor):
+            scaled = map(self.scale, outputs)
+            return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+        if _steps_in_backward(outputs):
             raise RuntimeError(
                 "step_in_backward would apply gradients before they are unscaled. Use the usual step with a "
                 "gradient scaler, or train in bfloat16, which needs none."
             )
-        return super().scale(outputs)
+        return super().scale(outputs).to(outputs.dtype)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         """Unscale if that is still to do, then step unless any rank overflowed. All ranks must call it."""

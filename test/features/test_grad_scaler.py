@@ -129,3 +129,12 @@ def test_a_disabled_scaler_only_steps():
     scaler.step(optimizer)
     scaler.update()
     assert param.tolist() == [-3.0, -3.0]
+
+
+def test_scaled_outputs_keep_their_dtypes_and_containers():
+    scaler = ShardedGradScaler("cpu", init_scale=4.0)
+    half, brain, full = (torch.tensor(1.5, dtype=each) for each in (torch.half, torch.bfloat16, torch.float))
+    scaled = scaler.scale([half, (brain, full)])
+    assert (type(scaled), type(scaled[1])) == (list, tuple)
+    torch.testing.assert_close(scaled, [half * 4, (brain * 4, full * 4)])
+    torch.testing.assert_close(list(scaler.scale(iter([half]))), [half * 4])
