@@ -22,10 +22,9 @@ from .._runtime.passes import Backward
 from .._runtime.precision import Buffers
 from .._runtime.runtime import RUNTIME
 from .._runtime.unit import Unit, UnitModule, units_in
-from .._storage import tensor_parallel
 from .._storage.flat_param import FlatParamHandle, handle_of, layout_for
 from ..api import MixedPrecision
-from . import checks, materialize
+from . import checks, materialize, tensor_parallel
 from .comparison import compare_ranks
 from .selection import full_precision_classes, select_units
 from .survey import Claim, UnitSurvey, flat_key, join_names, named_modules, own_parameters, survey

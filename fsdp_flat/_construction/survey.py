@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from .._params.bindings import Slot
+from .._params.tensor_parallel import split_over
 from .._runtime.unit import WRAPPED, UnitModule
 from .._storage.flat_param import handle_of
-from .._storage.tensor_parallel import split_over
 from .materialize import has_meta
 
 #: Levels that wrappers add to a model, which its names leave out.

@@ -12,6 +12,7 @@ from torch import nn
 from .._comm.control.channel import Channel
 from .._features.summon import DISMISSED
 from .._params.placeholder import Placeholder
+from .._params.tensor_parallel import was_replaced
 from .._runtime.unit import modules_in
 from .._storage import tensor_parallel
 from .._storage.flat_param import FlatParameter, FlatParamHandle, handle_of
@@ -81,7 +82,7 @@ def _check_trained(param: torch.Tensor, added_as: str | None) -> None:
             "holds parameters that are no longer trained. Build it after wrapping from "
             "model.parameters(), or wrap with use_orig_params=True."
         )
-    if tensor_parallel.was_replaced(param):
+    if was_replaced(param):
         raise RuntimeError(
             "The optimizer holds DTensors that wrapping has replaced, so they are no longer trained. "
             "Build it after wrapping."

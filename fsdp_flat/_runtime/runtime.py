@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from .._base import _torch
 from .._comm import recover
 from .._storage.flat_param import FlatParamHandle
-from .._storage.tensor_parallel import BlockCapture
 from ..errors import RankError
+from .block_capture import BlockCapture
 from .capture import Capture, plain_weights
 from .passes import Backward, Pass
 from .tape import Call, Tape, Use

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from .._comm import Group
+from .._params.tensor_parallel import Block
 from .._storage.flat_param import FlatParamHandle
-from .._storage.tensor_parallel import Block, blocks_of, split_groups
+from .._storage.tensor_parallel import blocks_of, split_groups
 from ..errors import ShardedError
 from . import _torch
 from .piece_tensor import GROUPS, PieceTensor, join
