@@ -77,7 +77,7 @@ class Options:
 
     def _check_groups(self) -> None:
         group, mesh, strategy = self.process_group, self.device_mesh, self.sharding_strategy.name
-        if not dist.is_initialized():
+        if group is None and not dist.is_initialized():
             raise ValueError(
                 "There is no default process_group. Call torch.distributed.init_process_group before "
                 "wrapping a model, and start the script with torchrun."

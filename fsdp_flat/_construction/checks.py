@@ -1,4 +1,4 @@
-"""What a module must be like to be wrapped. These checks change nothing, and need no other rank."""
+"""What a module must be like to be wrapped. These checks change no value, and need no other rank."""
 
 import itertools
 import weakref
@@ -9,12 +9,12 @@ from torch import nn
 
 from .._comm.options import Options
 from .._params.placeholder import Placeholder
-from .._runtime.unit import UnitModule
+from .._runtime.unit import Unit, UnitModule, handles_of
 from .._storage.flat_param import handle_of
 from . import materialize
 from .survey import UnitSurvey, named_modules
 
-#: The modules that have a wrapper.
+#: The modules whose wrapper holds some of their tensors. Any other may be wrapped again.
 WRAPPED_MODULES: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -23,7 +23,8 @@ def check_module(module: Any, policy: object, ignored_modules: set[nn.Module]) -
         raise TypeError(f"module must be an nn.Module, not {type(module).__name__}.")
     if isinstance(module, UnitModule) or module in WRAPPED_MODULES:
         raise ValueError("module is already wrapped. Wrap it once, and use that wrapper.")
-    if any(isinstance(each, UnitModule) for each in ignored_modules):
+    within = {child for each in ignored_modules for child in each._modules.values()}
+    if any(isinstance(each, UnitModule) for each in ignored_modules - within):
         raise ValueError("ignored_modules holds a module that is already wrapped. It needs no ignoring.")
     for name, each in () if policy is None else named_modules(module):
         if isinstance(each, UnitModule):
@@ -31,6 +32,17 @@ def check_module(module: Any, policy: object, ignored_modules: set[nn.Module]) -
                 f"auto_wrap_policy needs a model with no units, but `{name}` is already wrapped. Leave the "
                 "policy out to wrap by hand."
             )
+
+
+def check_inner_units(inner: list[Unit]) -> None:
+    """Afterwards, a parameter in these units that has no handle is one that was added to them."""
+    for handle in handles_of(inner):
+        if handle.bound:
+            raise RuntimeError(
+                f"A module cannot be wrapped while {handle.label} inside it is gathered. Wrap it outside "
+                "forward and summon_full_params, and after reshard()."
+            )
+        handle.has_moved()  # takes in a parameter that has replaced another
 
 
 def check_unit(unit: UnitSurvey, options: Options) -> None:

@@ -61,7 +61,7 @@ def build(
             raise
         groups = [group_for(each, plan.devices[-1]) for each in given_groups(plan.options[-1])]
         share_outcome(groups, "wrapped a model", None)
-        number = compare_ranks(groups, plan.surveys, plan.options, plan.devices[-1])
+        number = compare_ranks(groups, plan.surveys, plan.options, plan.devices[-1], any(plan.ignored))
         root = _build_units(plan, groups, make_wrapper)
     _name_units(root, number)
     return root
@@ -75,14 +75,24 @@ def _planned(
     checks.check_module(module, policy, ignored[0])
     root_options = Options.resolve(arguments)
     inner = units_in(module)
+    checks.check_inner_units(inner)
     for unit in inner:  # what an inner unit ignores stays ignored
         ignored[0].update(unit.ignored[0])
         ignored[1].update(unit.ignored[1])
+    # An ignored module may hold a unit, whose parameters others may be tied to.
+    ignored[1].difference_update([param for param in ignored[1] if handle_of(param)])
     selected = {} if policy is None else _select(module, policy, arguments, root_options, ignored)
-    options = [*selected.values(), root_options]
-    groups = dict.fromkeys(group for each in options for group in given_groups(each))
+    groups = dict.fromkeys(
+        group for each in (*selected.values(), root_options) for group in given_groups(each)
+    )
     with tensor_parallel.localized(module, ignored[1], groups) as beside:
         surveys = survey(module, selected, *ignored)
+        options = [
+            _for_additions(unit.existing, root_options)
+            if unit.existing
+            else selected.get(unit.module, root_options)
+            for unit in surveys
+        ]
         devices = _choose_devices(inner, surveys, options)
         for unit_survey, unit_options in zip(surveys, options, strict=True):
             checks.check_unit(unit_survey, unit_options)
@@ -90,11 +100,28 @@ def _planned(
         yield _Plan(surveys, options, devices, ignored, beside)
 
 
+def _for_additions(unit: Unit, root: Options) -> Options:
+    """Additions to a unit are sharded and cast like the rest of it, and initialised as the root says."""
+    return dataclasses.replace(
+        unit.options,
+        device_id=unit.topology.device,
+        param_init_fn=root.param_init_fn,
+        sync_module_states=root.sync_module_states,
+    )
+
+
 def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit], UnitModule]) -> Unit:
-    distinct = {id(each): (each, device) for each, device in zip(plan.options, plan.devices, strict=True)}
+    distinct = {
+        id(each): (each, device)
+        for unit, each, device in zip(plan.surveys, plan.options, plan.devices, strict=True)
+        if not unit.existing
+    }
     whole_bytes = _whole_bytes(plan)
     built = {key: build_topology(*each, whole_bytes) for key, each in distinct.items()}
-    topologies = [built[id(each)] for each in plan.options]
+    topologies = [
+        unit.existing.topology if unit.existing else built[id(each)]
+        for unit, each in zip(plan.surveys, plan.options, strict=True)
+    ]
     alike, with_grads = _compare_start(plan, groups)
     grads = {param: param.grad for param in with_grads}
     wrappers: dict[nn.Module, UnitModule] = {}
@@ -109,7 +136,7 @@ def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit]
             else:
                 _initialize(unit_survey, options, topology, plan.ignored, groups)
             unit = _build_unit(unit_survey, options, topology, plan)
-            if unit_survey is not plan.surveys[-1]:
+            if unit_survey is not plan.surveys[-1] and not unit_survey.existing:
                 wrappers[unit.module] = make_wrapper(unit)
     if grads:  # which a plain model would add to
         backward = Backward()
@@ -170,7 +197,7 @@ def _choose_devices(
     inner: list[Unit], surveys: list[UnitSurvey], options: list[Options]
 ) -> list[torch.device]:
     """A unit that does not say where it computes follows the model as a whole."""
-    found = {claim.param.device for unit in surveys for claim in unit.own}
+    found = {claim.param.device for unit in surveys if not unit.existing for claim in unit.own}
     default = choose_device(options[-1], found or {unit.topology.device for unit in inner[:1]})
     return [
         default if each.device_id == options[-1].device_id else choose_device(each, set()) for each in options
@@ -200,13 +227,13 @@ def _sizes(plan: _Plan, topologies: list[Topology]) -> dict[Transport, list[int]
 
 def _build_unit(unit: UnitSurvey, options: Options, topology: Topology, plan: _Plan) -> Unit:
     whole_bytes = sum(claim.param.nbytes for claim in unit.own)
-    children: list[Any] = [parent._modules[name]._unit for parent, name in unit.inner]  # type: ignore[union-attr]
+    children = unit.children()
     topology = tensor_parallel.spread(
         [claim.param for claim in unit.own], topology, plan.beside, [child.topology for child in children]
     )
     kept = [
         _flatten(claims, unit.module, number, options, topology)
-        for number, claims in enumerate(unit.flat_params())
+        for number, claims in enumerate(unit.flat_params(), len(unit.existing.own) if unit.existing else 0)
     ]
     materialize.return_memory(whole_bytes)
     borrowed: dict[FlatParamHandle, None] = {}
@@ -218,9 +245,14 @@ def _build_unit(unit: UnitSurvey, options: Options, topology: Topology, plan: _P
             bindings.add(handle.index_of(claim.param), slot)
         bindings.rest()
         borrowed[handle] = None
-    checks.WRAPPED_MODULES.add(unit.module)
-    lowered = Buffers(unit.modules, options.mixed_precision.buffer_dtype)
     own: list[Any] = [bindings.owner for bindings in kept]
+    buffer_dtype = options.mixed_precision.buffer_dtype
+    if own or borrowed or (buffer_dtype and any(module._buffers for module in unit.modules)):
+        checks.WRAPPED_MODULES.add(unit.module)
+    if unit.existing:
+        unit.existing.extend(own, list(borrowed), children)
+        return unit.existing
+    lowered = Buffers(unit.modules, buffer_dtype)
     return Unit(unit.module, options, topology, own, list(borrowed), children, lowered, plan.ignored)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._params.bindings import Slot
 from .._params.tensor_parallel import split_over
-from .._runtime.unit import WRAPPED, UnitModule
+from .._runtime.unit import WRAPPED, Unit, UnitModule
 from .._storage.flat_param import handle_of
 from .materialize import has_meta
 
@@ -43,6 +43,8 @@ class Claim:
 class UnitSurvey:
     module: nn.Module
     name: str
+    #: Set if the module is wrapped already. The survey then covers only what was added to it since.
+    existing: Unit | None = None
     #: The unit's own modules, parents first: all down to the next unit or ignored module.
     modules: list[nn.Module] = field(default_factory=list)
     #: Where the units directly inside it are, whether they are wrapped already or will be.
@@ -52,6 +54,10 @@ class UnitSurvey:
     borrowed: list[Claim] = field(default_factory=list)
     #: The modules that have a tensor on the meta device.
     on_meta: list[nn.Module] = field(default_factory=list)
+
+    def children(self) -> list[Unit]:
+        """The units directly inside it, once they are all wrapped."""
+        return [parent._modules[name]._unit for parent, name in self.inner]  # type: ignore[union-attr, misc]
 
     def flat_params(self) -> list[list[Claim]]:
         """The own parameters, grouped: a flat parameter has one dtype, and is frozen or is not.
@@ -72,28 +78,62 @@ def survey(
     ignored_modules: set[nn.Module],
     ignored_params: set[nn.Parameter],
 ) -> list[UnitSurvey]:
-    """One entry for each selected module, in that order, and a last one for the root."""
+    """An entry for each unit that has grown since it was wrapped, each selected module, and the root.
+
+    Inner units come before those around them.
+    """
     names: dict[nn.Module, str] = {}
     for name, module in named_modules(root):
         names.setdefault(module, name)
-    units = [UnitSurvey(module, names[module]) for module in (*selected, root)]
+    existing = _existing_units(root) if any(isinstance(module, UnitModule) for module in names) else {}
+    units = [
+        UnitSurvey(module, names[module], existing.get(module)) for module in (*existing, *selected, root)
+    ]
     owners: dict[int, Claim] = {}
     for number, unit in enumerate(units):
         claims: dict[int, Claim] = {}
         for module in _own_modules(unit, selected, ignored_modules):
+            params = [
+                (name, param)
+                for name, param in own_parameters(module)
+                if param not in ignored_params and not (unit.existing and handle_of(param))
+            ]
+            if unit.existing and not params:
+                continue
             unit.modules.append(module)
             if has_meta(module, ignored_params):
                 unit.on_meta.append(module)
-            for name, param in own_parameters(module):
-                if param in ignored_params:
-                    continue
+            for name, param in params:
                 if id(param) not in claims:
                     claim = claims[id(param)] = Claim(param, join_names(names[module], name))
                     owner = owners.setdefault(id(param), claim)
                     owner.users.append(number)
                     (unit.own if owner is claim and handle_of(param) is None else unit.borrowed).append(claim)
                 claims[id(param)].slots.append(Slot(module, name))
-    return units
+    grown: set[Unit] = set()
+    for unit in units:
+        if (old := unit.existing) and (
+            unit.modules or unit.children() != old.children or grown & {*old.children}
+        ):
+            grown.add(old)
+    return [unit for unit in units if unit.existing is None or unit.existing in grown]
+
+
+def _existing_units(root: nn.Module) -> dict[nn.Module, Unit]:
+    """The units under `root`, by their modules, children first."""
+    found: dict[nn.Module, Unit] = {}
+    seen = set()
+
+    def visit(module: nn.Module) -> None:
+        seen.add(module)
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                visit(child)
+        if isinstance(module, UnitModule):
+            found[module._unit.module] = module._unit
+
+    visit(root)
+    return found
 
 
 def named_modules(root: nn.Module, every_name: bool = False) -> Iterator[tuple[str, nn.Module]]:

@@ -29,17 +29,27 @@ class Unit:
         ignored: tuple[set[nn.Module], set[nn.Parameter]],
     ) -> None:
         self.module, self.options, self.topology, self.buffers = module, options, topology, buffers
-        self.own, self.children, self.ignored = own, children, ignored
+        self.ignored = ignored
+        self.is_root = True
+        self.label = ""
+        self._successors: dict[bool, tuple[weakref.ref[Unit], int]] = {}
+        self.own: list[FlatParamHandle] = []
         #: What a call needs: its own handles, and other units' that hold a weight tied to one here.
-        self.handles = own + borrowed
+        self.handles: list[FlatParamHandle] = []
+        self.extend(own, borrowed, children)
+
+    def extend(
+        self, own: list[FlatParamHandle], borrowed: list[FlatParamHandle], children: list["Unit"]
+    ) -> None:
+        """Take more handles, as for parameters that were added after wrapping. `children` are all of them."""
+        module, options = self.module, self.options
+        self.own, self.children = self.own + own, children
+        self.handles = self.handles + own + borrowed
         #: The handles of this unit and of all units inside it.
         self.family: list[FlatParamHandle] = list(
             dict.fromkeys([*self.handles, *(h for child in children for h in child.family)])
         )
         Gradient.choose_shedding([handle.gradient for handle in self.family])
-        self.is_root = True
-        self.label = ""
-        self._successors: dict[bool, tuple[weakref.ref[Unit], int]] = {}
         #: How many units' gathers may run ahead of a forward.
         self.lookahead = min((handle.lookahead for handle in self.handles), default=0)
         if self.lookahead:

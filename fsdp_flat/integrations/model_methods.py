@@ -12,11 +12,12 @@ import torch
 
 from .._features.summon import WHOLE_ELSEWHERE
 from .._runtime import call as methods
-from .._runtime.unit import UnitModule
+from .._runtime.unit import UnitModule, modules_in
 from ..checkpoint import ranks
 from .plain_view import PlainView, overriding
 
 Method = Callable[..., Any]
+_VOTE = "_has_unfinished_sequences"
 
 
 def adapt(wrapper: UnitModule, name: str, method: Method) -> Method:
@@ -29,9 +30,9 @@ def adapt(wrapper: UnitModule, name: str, method: Method) -> Method:
 def _generate(wrapper: UnitModule, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished its text keeps running forwards, as the others need its shards."""
     run = methods.as_unit_call(wrapper._unit, method)
-    vote = getattr(method.__self__, "_has_unfinished_sequences", None)
-    if vote is None:  # not a model of transformers
+    if not hasattr(method.__self__, _VOTE):  # not a model of transformers
         return run(*args, **kwargs)
+    voter = next(each for each in modules_in(method.__self__) if hasattr(type(each), _VOTE))  # within PEFT's
     groups = dict.fromkeys(handle.transport.group for handle in wrapper._unit.family if not handle.summoned)
 
     # In place of the vote of transformers, which is among all ranks of the job.
@@ -41,7 +42,7 @@ def _generate(wrapper: UnitModule, method: Any, /, *args: Any, **kwargs: Any) ->
             bits = group.channel.agree("generated a token", bits=bits).bits
         return bool(bits)
 
-    with torch.no_grad(), overriding(vote.__self__, "_has_unfinished_sequences", unfinished):
+    with torch.no_grad(), overriding(voter, _VOTE, unfinished):
         return run(*args, **kwargs | {"synced_gpus": any(group.size > 1 for group in groups)})
 
 

@@ -181,3 +181,23 @@ def test_lora_starts_on_a_meta_base(tmp_path):
     plain.load_state_dict(state)
     train_both(plain, model)
     assert_same_params(model, plain)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@distributed(world_size=2)
+def test_adapters_that_are_added_to_a_sharded_base_train_under_a_new_root(use_orig_params, tmp_path):
+    base = llama()
+    base.save_pretrained(tmp_path / "base")
+    dist.barrier()
+    with torch.device("meta"):
+        empty = type(base)(base.config)
+    sharded = shard_pretrained(empty, tmp_path / "base", use_orig_params=use_orig_params)
+    plain, module = (lora(each, target_modules=["q_proj", "down_proj"]) for each in (base, sharded))
+    model = FSDP(module, use_orig_params=use_orig_params)
+    train_both(plain, model)
+    assert_same_params(model, plain)
+    prompt = {"input_ids": tokens(dist.get_rank()), "max_new_tokens": 3}
+    assert torch.equal(model.generate(**prompt), plain.generate(**prompt))
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = PeftModel.from_pretrained(llama(), tmp_path / "adapter")
+    torch.testing.assert_close(loaded.state_dict(), plain.state_dict())
