@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -176,6 +175,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             limit_all_gathers=options.limit_all_gathers,
         )
         self._fsdp_wrapped_module = unit.module
+        self._enable_state_dicts()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Gather the unit, run the module, and release the unit. All ranks must call it."""
@@ -255,13 +255,7 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """The wrapped module, under a name that `named_parameters` leaves out."""
-        # A recipe of transformers', widely copied, which chooses the parameters to decay by name.
-        if sys._getframe(1).f_code.co_name == "get_parameter_names":
-            raise ShardedError(
-                "get_parameter_names would give names that no parameter of a wrapped model has, and so none "
-                "would get weight decay. Call it before wrapping: the names stay the same."
-            )
-        return super().named_children()
+        return model_methods.guarding_names(self, super().named_children())
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if any(handle.bound for handle in self._unit.handles):

@@ -72,8 +72,6 @@ class Bindings:
         self._flat_param: list[tuple[dict[str, Any], str, nn.Parameter]] = []
         # The modules' dicts of hooks in which we have a guard.
         self._call_hooks: list[dict[int, Any]] = []
-        self._state_dict_hooks: list[dict[int, Any]] = []
-        self._all_lifted = False
         self._key = id(self)
         self._references: list[tuple[Any, Any, int]] = []
         self._subclassed = {
@@ -93,7 +91,6 @@ class Bindings:
         """Register the flat parameter on `module`, and make placeholders of the originals."""
         self._hidden = True
         self._flat_param = [(module._parameters, name, flat_param)]
-        self._guard(module, calls=False)
         for _, inner in overrides.unit_modules(module):
             if inner is not module:
                 overrides.install(inner, overrides.named_parameters)
@@ -114,7 +111,7 @@ class Bindings:
         if self._hidden:
             self._shadows.append((vars(slot.module), slot.name, index))
             overrides.install(slot.module, *overrides.OF_HOLDERS)
-        self._guard(slot.module, calls=True)
+        self._guard(slot.module)
 
     def find_references(self, modules: Iterable[nn.Module]) -> None:
         """Also bind the places where these modules keep a piece in a plain list or dict."""
@@ -127,15 +124,15 @@ class Bindings:
                     ]
 
     def show(self, tensors: Sequence[torch.Tensor], to_compute: bool = False) -> None:
-        """Bind one tensor for each parameter. A computation leaves the guards that it will not meet."""
+        """Bind one tensor for each parameter."""
         for index in self._annotated:
             vars(tensors[index]).update(_annotations(self.originals[index]))
         for index, kind in self._subclassed.items():
             if type(tensor := tensors[index]) in (Weight, torch.Tensor, nn.Parameter):
                 tensor.__class__ = kind if type(tensor) is nn.Parameter else _both(kind, Weight)
-        self.show_values(tensors, to_compute)
+        self.show_values(tensors)
 
-    def show_values(self, tensors: Sequence[torch.Tensor], to_compute: bool = False) -> None:
+    def show_values(self, tensors: Sequence[torch.Tensor]) -> None:
         """Bind the tensors as they are, as a state dict needs."""
         if self._references:
             self._swap_references(tensors)
@@ -148,10 +145,6 @@ class Bindings:
         key = self._key
         for hooks in self._call_hooks:
             hooks.pop(key, None)
-        if not to_compute:
-            self._all_lifted = True
-            for hooks in self._state_dict_hooks:
-                hooks.pop(key, None)
         self.shown = tensors
 
     def shown_version(self) -> int:
@@ -172,10 +165,6 @@ class Bindings:
         guard = self._refuse_call
         for hooks in self._call_hooks:
             hooks[key] = guard
-        if self._all_lifted:
-            self._all_lifted = False
-            for hooks in self._state_dict_hooks:
-                hooks[key] = self._refuse_state_dict
         self.shown = None
 
     def is_intact(self) -> bool:
@@ -247,12 +236,8 @@ class Bindings:
             if (key < len(held) if type(held) is list else key in held) and held[key] is before[index]:
                 held[key] = tensors[index]
 
-    def _guard(self, module: nn.Module, calls: bool) -> None:
-        if self._key not in module._state_dict_pre_hooks:
-            for hooks in module._state_dict_pre_hooks, module._load_state_dict_pre_hooks:
-                hooks[self._key] = self._refuse_state_dict
-                self._state_dict_hooks.append(hooks)
-        if calls and self._key not in module._forward_pre_hooks:
+    def _guard(self, module: nn.Module) -> None:
+        if self._key not in module._forward_pre_hooks:
             module._forward_pre_hooks[self._key] = self._refuse_call
             self._call_hooks.append(module._forward_pre_hooks)
 
@@ -261,14 +246,6 @@ class Bindings:
             raise ShardedError(
                 f"A {type(module).__name__} was called outside its unit's forward, while `{self.names[0]}` "
                 f"and the rest of the unit are sharded. Call the wrapper instead. {CURE}"
-            )
-
-    def _refuse_state_dict(self, *_: Any) -> None:
-        if self.shown is None:
-            raise ShardedError(
-                "state_dict() or load_state_dict() was called on a module inside a unit, while "
-                f"`{self.names[0]}` and the rest of the unit are sharded. Call it on the wrapper, or inside "
-                "summon_full_params, on all ranks."
             )
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

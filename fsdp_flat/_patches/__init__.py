@@ -8,6 +8,7 @@ a compiled graph: one that was traced past them could be reused for shards, or f
 - `norms`: makes torch's own clipping cover all ranks.
 - `backward`: what happens where autograd's engine starts.
 - `fsdp1`: sends calls of torch's own FSDP class to ours.
+- `module_loading`: `load_state_dict` of a plain module that holds sharded parameters.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from .._runtime.unit import units_in
 from .._runtime.watching import WATCH
 from .._storage.flat_param import handle_of
 from ..errors import ShardedError
-from . import backward, fit, fsdp1, norms, steps
+from . import backward, fit, fsdp1, module_loading, norms, steps
 
 
 def watch(wrapper: nn.Module) -> None:
@@ -44,6 +45,7 @@ def install() -> None:
     _intercept(torch.autograd.graph.disable_saved_tensors_hooks, _step_aside)
     _torch.around_backward(backward.start)
     fsdp1.redirect()
+    module_loading.install()
 
 
 def _intercept(decorated: Any, replacement: Callable[..., Any]) -> None:

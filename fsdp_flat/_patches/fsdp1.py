@@ -1,6 +1,7 @@
 """Has the static methods of torch's own FSDP call ours, for a file whose import was not changed.
 
 They would find no units in our model, so `summon_full_params` would silently leave it sharded.
+torch's `get_state_dict` family goes through these methods too.
 """
 
 import functools
@@ -15,6 +16,7 @@ from torch import nn
 from .._runtime.unit import wrappers_in
 
 _THEIRS = "torch.distributed.fsdp"
+_NEEDED = {"fsdp_modules", "state_dict_type", "optim_state_dict", "optim_state_dict_to_load"}
 
 
 def redirect() -> None:
@@ -41,10 +43,36 @@ class _AfterImport(MetaPathFinder):
 
 @functools.cache
 def _redirect(theirs: type) -> None:
-    for name, method in list(vars(theirs).items()):
-        # DCP asks `fsdp_modules` for wrappers whose private state it can use.
-        if isinstance(method, staticmethod) and not name.startswith("_") and name != "fsdp_modules":
-            setattr(theirs, name, staticmethod(_ours_if_it_fits(theirs, method.__func__)))
+    statics = {n: m.__func__ for n, m in vars(theirs).items() if isinstance(m, staticmethod) and n[0] != "_"}
+    if missing := _NEEDED - statics.keys():
+        raise RuntimeError(
+            f"fsdp_flat redirects the static methods of torch's FSDP, but this torch has no "
+            f"{sorted(missing)}. Upgrade fsdp_flat, or use an earlier torch."
+        )
+    for name, method in statics.items():
+        redirected = _with_ours(method) if name == "fsdp_modules" else _ours_if_it_fits(theirs, method)
+        setattr(theirs, name, staticmethod(redirected))
+
+
+def _with_ours(fsdp_modules: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """`get_state_dict` uses the other methods only if this finds wrappers, and only of torch's own type."""
+    from torch.distributed.fsdp._common_utils import _FSDPState
+
+    class StandIn(_FSDPState):
+        """Has that type, and nothing but the attributes of one of our wrappers."""
+
+        def __init__(self, wrapper: nn.Module) -> None:
+            self._wrapper = wrapper
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._wrapper, name)
+
+    @functools.wraps(fsdp_modules)
+    def find(module: nn.Module, root_only: bool = False) -> list[Any]:
+        ours = [each for each in wrappers_in(module) if each._unit.is_root or not root_only]
+        return [*fsdp_modules(module, root_only), *map(StandIn, ours)]
+
+    return find
 
 
 def _ours_if_it_fits(theirs: type, method: Callable[..., Any]) -> Callable[..., Any]:

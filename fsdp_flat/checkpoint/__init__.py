@@ -4,19 +4,21 @@ Entry points
     wrapper             the wrapper's methods, as FSDP1 has them; `settings` resolves their configs
     state_dict          `get_state_dict` and its family, as torch has them
     folder              `save_checkpoint` and `load_checkpoint`, through `files` and `reading`
-    hooks               what wrapping changes in torch's own methods
+    inner_modules       `state_dict` of the plain modules inside a unit
+    raw_state           an optimizer's own `state_dict` and `load_state_dict`
 What all of them call
     model, loading                  a model's state, out and in
     optimizer, optimizer_loading    an optimizer's state, out and in
     scattering                      whole state from the first rank to the others
 What those are built on
     values              between a rank's pieces and a state dict's values
-    piece_tensor        the value in a sharded state dict; `blocks` extends it to tensor parallelism
+    piece_tensor        the value in a sharded state dict; `rows` makes it look as FSDP1's does
     names, ranks        where each named parameter lies, and which ranks hold the model
 """
 
 from typing import Any
 
+from . import blocks  # noqa: F401  (lets torch.load read older files)
 from .folder import load_checkpoint, save_checkpoint
 from .piece_tensor import PieceTensor
 from .state_dict import (

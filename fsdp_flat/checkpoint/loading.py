@@ -4,9 +4,8 @@ The modules' own loading code and hooks run against stand-ins, which only note w
 Once every rank has found the dict sound, each copies its own pieces. Nothing is gathered.
 """
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,14 +15,14 @@ from torch.utils._pytree import tree_map_only
 from .._base._torch import no_torch_function
 from .._comm.outcomes import together
 from .._construction.survey import flat_key
-from .._features.summon import resting_handles, whole_tensors
-from .._runtime.unit import WRAPPED, UnitModule, units_in
-from .._storage.flat_param import FlatParamHandle
-from . import _torch
-from .blocks import in_block, joined, whole_shape
-from .model import check_partners, showing
-from .ranks import groups_of
-from .values import as_value, check_range, take_piece, take_range
+from .._runtime.unit import WRAPPED, UnitModule, wrappers_in
+from .._storage.flat_param import FlatParamHandle, handle_of
+from ..api import StateDictType
+from . import _torch, scattering, settings
+from .model import sharded_handles, showing
+from .names import Names, handles_in
+from .ranks import groups_of, is_first
+from .values import Extent, Form, Kind, as_value, export, is_cut, whole_shape
 
 
 class Incoming(nn.Parameter):
@@ -69,10 +68,9 @@ class Incoming(nn.Parameter):
                 self.source = source.detach().to(self.device, self.dtype, copy=True)
             else:
                 pieces: list[torch.Tensor | None] = [None] * len(handle.originals)
-                pieces[number] = self.piece if source is None else take_piece(handle, number, source)
+                pieces[number] = self.piece if source is None else Extent.of(handle, number).take(source)
                 action = f"read `{handle.names[number]}` in load_state_dict()"
-                block: Any = whole_tensors(handle, pieces, self.dtype, action, self.device)[number]
-                self.source = joined(handle, number, block)
+                self.source = export(handle, pieces, self.dtype, Form(Kind.WHOLE), action)[number]
             self._is_private = True
         assert self.source is not None
         return self.source
@@ -128,15 +126,9 @@ class _Walk:
             if key not in state:
                 self.keys.missing_keys.append(key)
                 continue
-            value, start, numel = state.pop(key), handle.cut.before.numel, handle.cut.own.numel
-            with _naming(key):
-                if value.shape != (handle.layout.numel,):
-                    raise ValueError(
-                        f"it has shape {tuple(value.shape)}, not ({handle.layout.numel},). A local state "
-                        "dict fits only the wrapping and world size that made it"
-                    )
-                check_range(in_block(handle, None, value), start, start + numel)
-            pieces = handle.cut.own.views(take_range(value, start, start + numel, (numel,)))
+            value, extent = state.pop(key), Extent.of(handle, None)
+            extent.check(value, f'"{key}" of a local state dict, which fits one wrapping only', RuntimeError)
+            pieces = handle.cut.own.views(extent.take(value))
             self.flat_sources[handle] = [as_value(handle, *each) for each in enumerate(pieces)]
 
     def _remember(self, module: nn.Module) -> None:
@@ -165,20 +157,42 @@ def _restorer(tensors: dict[str, Any], name: str, tensor: torch.Tensor) -> Calla
     return restore
 
 
-@contextlib.contextmanager
-def _naming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise RuntimeError(f'Cannot load "{key}": {error}.') from None
+def is_needed(module: nn.Module) -> bool:
+    """Whether torch's own `load_state_dict` would not do for a module."""
+    return bool(wrappers_in(module)) or not all(handle.bound for handle in handles_in(module))
+
+
+def load_as_set(model: nn.Module, state: Any, strict: bool, assign: bool) -> Any:
+    """`model.load_state_dict`, which follows `state_dict_type`. All ranks must call it."""
+    chosen, handles = settings.of(model), set(sharded_handles(model, "load_state_dict()"))
+    # torch's `set_state_dict` puts the model's own parameters in place of any that it was not given.
+    if own := [k for k, v in state.items() if handle_of(v) in handles] if isinstance(state, Mapping) else []:
+        state = copy.copy(state)
+        for key in own:
+            del state[key]
+    # Its `broadcast_from_rank0` sets this option, and sends no weight that lies in a flat parameter.
+    if getattr(chosen.optim_state_dict_config, "rank0_only", False) and any(map(is_cut, handles)):
+        state = _from_first_if_only_there(Names(model), state)
+    flat = (
+        chosen.state_dict_type is StateDictType.LOCAL_STATE_DICT
+        and settings.model_form(model).kind is Kind.FLAT
+    )
+    return load_state_dict(model, state, strict, assign, flat)
+
+
+def _from_first_if_only_there(names: Names, state: Any) -> Any:
+    has_weights = isinstance(state, Mapping) and any(map(names.place, state))
+    bits = has_weights << (not is_first(names.groups))  # one bit for the first rank, one for the others
+    for group in names.groups:
+        bits = group.channel.agree("called load_state_dict()", bits=bits).bits
+    return scattering.model_state(names, state) if bits == 1 else state
 
 
 def load_state_dict(
     model: nn.Module, state: Mapping[str, Any], strict: bool, assign: bool, flat: bool
 ) -> Any:
     """Load whole or sharded values, or with `flat` a local state dict. All ranks must call it."""
-    handles = resting_handles(units_in(model), "load_state_dict()")
-    check_partners(handles, "load_state_dict()")
+    handles = sharded_handles(model, "load_state_dict()")
     walk = _Walk(getattr(state, "_metadata", {}), assign, flat)
     try:
         with together(groups_of(handles), "called load_state_dict()"):
@@ -221,21 +235,14 @@ def _sources(handle: FlatParamHandle, assign: bool) -> list[Any]:
     assert bindings is not None
     sources = [each.source if isinstance(each, Incoming) else each for each in bindings.current()]
     dtype = handle.params[0].dtype
-    for source, piece in zip(sources, handle.cut.own.pieces, strict=True):
+    for number, source in enumerate(sources):
         if source is not None:
-            shape = whole_shape(handle, piece.param)
-            with _naming(handle.names[piece.param]):
-                if source.shape != shape:
-                    raise ValueError(
-                        f"a hook gave it the shape {tuple(source.shape)}, but it must stay {shape}"
-                    )
-                if assign and source.dtype != dtype:
-                    raise ValueError(
-                        f"assign=True cannot make a sharded parameter of {dtype} into {source.dtype}. Cast "
-                        "the model first, or leave out assign"
-                    )
-                source = sources[piece.param] = in_block(handle, piece.param, source)
-                check_range(source, piece.start, piece.stop)
+            Extent.of(handle, number).check(source, f'"{handle.names[number]}"', RuntimeError)
+            if assign and source.dtype != dtype:
+                raise RuntimeError(
+                    f'Cannot load "{handle.names[number]}": assign=True cannot make a sharded parameter of '
+                    f"{dtype} into {source.dtype}. Cast the model first, or leave out assign."
+                )
     return sources
 
 
@@ -262,7 +269,7 @@ def _write(handle: FlatParamHandle, targets: list[torch.Tensor], sources: list[A
         if source is None:
             continue
         if target.numel() or _torch.is_foreign(source):
-            piece = take_piece(handle, number, source)
+            piece = Extent.of(handle, number).take(source)
             if piece.data_ptr() != target.data_ptr():  # else DCP has loaded it in place
                 target.copy_(piece)
                 continue

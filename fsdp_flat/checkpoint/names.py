@@ -1,14 +1,20 @@
 """The parameters of a model, sharded or not, under the plain model's names."""
 
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .._construction.survey import join_names, named_modules, own_parameters
-from .._runtime.unit import handles_of, units_in
-from .._storage.flat_param import FlatParamHandle, params_of
-from ..optim import WholeOptimizer
+from .._runtime.unit import Unit, UnitModule, handles_of, modules_in, units_in
+from .._storage.flat_param import FlatParamHandle, handle_of, params_of
+from .ranks import groups_of
+from .values import Extent
+
+#: The unit of each plain module that lies in one.
+UNITS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Unit]]" = weakref.WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -19,12 +25,40 @@ class Place(NamedTuple):
     #: The rank that has all of its optimizer state, for an optimizer that does not cut that into pieces.
     owner: int | None
 
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether this rank has none of the parameter's optimizer state."""
+        cut = self.handle.cut
+        if self.owner is not None:
+            return self.owner != cut.rank
+        return not cut.own.pieces[self.number].numel and cut.layout.numels[self.number] > 0
 
-def owners_of(optimizer: Any) -> dict[int, int]:
-    """By id, the owner of each parameter of an optimizer from `fsdp_flat.optim`. Others have none."""
-    if not isinstance(optimizer, WholeOptimizer):
-        return {}
-    return {id(p): optimizer.owner_of(p) for p in params_of(optimizer)}
+    def extent(self, shape: Sequence[int]) -> Extent:
+        """This rank's part of a value. Only an owner's may have another `shape` than the parameter."""
+        if self.owner is None:
+            return Extent.of(self.handle, self.number)
+        return Extent.owned(self.handle, self.owner, shape)
+
+
+def unit_around(module: nn.Module) -> Unit | None:
+    return UNITS[module]() if module in UNITS else None
+
+
+def own_handles(module: nn.Module) -> list[FlatParamHandle]:
+    """The handles of the parameters that a module holds itself."""
+    return [handle for _, param in own_parameters(module) if (handle := handle_of(param))]
+
+
+def handles_in(module: nn.Module) -> list[FlatParamHandle]:
+    """The handles of all parameters in a module, which may be a wrapper, lie inside one, or hold some."""
+    if isinstance(module, UnitModule):
+        return handles_of(units_in(module))
+    found = [
+        h
+        for m in modules_in(module)
+        for h in (m._unit.handles if isinstance(m, UnitModule) else own_handles(m))
+    ]
+    return list(dict.fromkeys(found))
 
 
 def uncompiled(name: str) -> str:
@@ -39,10 +73,15 @@ class Names:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
         self.units = units_in(model)
-        self.handles = handles_of(self.units)
+        self.handles = handles_in(model)
+        #: The groups of the ranks that hold the model.
+        self.groups = groups_of([*self.units, *self.handles])
         for handle in self.handles:
             handle.has_moved()  # notices parameters that were replaced
-        self.owners = owners_of(optimizer)
+        #: By id, the rank that has a parameter's state, for an optimizer from `fsdp_flat.optim`.
+        self.owners: dict[int, int] = {}
+        if hasattr(optimizer, "owner_of"):
+            self.owners = {id(param): optimizer.owner_of(param) for param in params_of(optimizer)}
         self._places = {
             id(param): Place(handle, index, self.owners.get(id(param)))
             for handle in self.handles

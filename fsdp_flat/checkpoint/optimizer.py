@@ -6,7 +6,7 @@ such as `step`, must be the same on all ranks that hold part of the parameter.
 
 import copy
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,12 @@ from .._storage.flat_param import FlatParamHandle
 from .names import Names
 from .piece_tensor import PieceTensor
 from .ranks import pack
-from .values import Form, Kind, as_owned_value, export, share_scalars
+from .raw_state import State, is_piece
+from .values import Form, as_owned_value, export, from_piece, share_scalars
 
-State = dict[Any, Any]
-#: For each key of a parameter's state: the dtype of a piece, or else the packed value.
-_Description = dict[Any, torch.dtype | bytes]
+#: For each key of a parameter's state: the dtype of a piece, the dtype and shape of a tensor that one rank
+#: owns, or else the packed value.
+_Description = dict[Any, torch.dtype | tuple[torch.dtype, torch.Size] | bytes]
 
 
 def param_groups(model: nn.Module, optim_input: Any, optimizer: Any) -> list[list[torch.Tensor]]:
@@ -46,110 +47,105 @@ def check_resting(handles: Sequence[FlatParamHandle], call: str) -> None:
         check_sharded(handle, call)
 
 
-def states_by_param(groups: list[list[torch.Tensor]], raw: State) -> dict[torch.Tensor, State]:
-    """Each parameter's state in what `optimizer.state_dict()` returned."""
-    if [len(group["params"]) for group in raw["param_groups"]] != [len(group) for group in groups]:
-        raise ValueError("The state dict's parameter groups are not those of the optimizer or optim_input.")
-    return {
-        param: raw["state"][key]
-        for saved, params in zip(raw["param_groups"], groups, strict=True)
-        for key, param in zip(saved["params"], params, strict=True)
-        if key in raw["state"]
-    }
-
-
 @collector_paused()
 def named_state(names: Names, groups: list[list[torch.Tensor]], raw: State, form: Form) -> State:
-    """Turn what `optimizer.state_dict()` returned into `form`. All ranks must call it."""
+    """Turn what `optimizer.state_dict()` returned, with or without its groups, into `form`.
+
+    All ranks must call it. The state comes in the model's order, which is the same on all of them.
+    """
     check_resting(names.handles, "optim_state_dict()")
-    states = states_by_param(groups, raw)
-    exported = export_states(names.handles, states, form, names.owners)
+    params, saved_groups = [param for group in groups for param in group], raw.get("param_groups")
+    keys: Sequence[Any] = range(len(params))
+    if saved_groups is not None:
+        if [len(group["params"]) for group in saved_groups] != [len(group) for group in groups]:
+            raise ValueError(
+                "The state dict's parameter groups are not those of the optimizer or optim_input."
+            )
+        keys = [key for group in saved_groups for key in group["params"]]
+    rest = dict(raw["state"])
+    states = {id(param): rest.pop(key, {}) for key, param in zip(keys, params, strict=True)}
+    exported = _export_states(names, states, form)
     if not form.kept:
         return {}
-    of_params = {key for saved in raw["param_groups"] for key in saved["params"]}
-    state = {
-        key: value for key, value in raw["state"].items() if isinstance(key, str) and key not in of_params
-    }
+    state = {key: value for key, value in rest.items() if isinstance(key, str)}  # of no one parameter
+    for name, param in names.originals.items():
+        if names.place(name) is None and id(param) in states:
+            exported[id(param)] = {k: _unsharded(k, v, form) for k, v in states.pop(id(param)).items()}
+        if found := exported.pop(id(param), None):  # so a tied one comes under its first name only
+            state[name] = found
+    if saved_groups is None:
+        return {"state": state}
     named_groups = []
-    for saved, params in zip(raw["param_groups"], groups, strict=True):
-        listed = []
-        for param in params:
-            for name in names.of(param):
-                listed.append(name)
-                if names.place(name) is None and param in states:
-                    state[name] = {key: _unsharded(key, v, form) for key, v in states[param].items()}
-                elif found := exported.get(id(names.originals[name])):
-                    state[name] = found
+    for saved, members in zip(saved_groups, groups, strict=True):
+        listed = [name for param in members for name in names.of(param)]
         group = copy.deepcopy({key: value for key, value in saved.items() if key != "params"})
         if "param_names" in group:
             group["param_names"] = list(listed)
-        if listed or not params:
+        if listed or not members:
             named_groups.append({**group, "params": listed})
     return {"state": state, "param_groups": named_groups}
-
-
-def export_states(
-    handles: Iterable[FlatParamHandle], states: dict[torch.Tensor, State], form: Form, owners: dict[int, int]
-) -> dict[int, State]:
-    """The state of each original, by its id. All ranks must call it."""
-    by_group: dict[Group, list[FlatParamHandle]] = {}
-    for handle in handles:
-        by_group.setdefault(handle.transport.group, []).append(handle)
-    exported: dict[int, State] = {}
-    for group, members in by_group.items():
-        if owners:
-            exported |= _export_owned(members, states, form, owners)
-            continue
-        # One round settles what there is, as a rank with nothing of a parameter may have no state for it.
-        mine = [[_describe(param, states.get(param, {})) for param in h.params] for h in members]
-        action = f"gathered the optimizer state of {members[0].label}"
-        said = group.channel.agree(action, value=pack(mine)).values
-        heard = [(pickle.loads(packed), ranks) for packed, ranks in said.items()]
-        heard.sort(key=lambda each: each[1] & -each[1])
-        for at, handle in enumerate(members):
-            agreed = [
-                _agree(handle, number, [(all_of[at][number], ranks) for all_of, ranks in heard])
-                for number in range(len(handle.params))
-            ]
-            with torch.inference_mode(False):
-                results = _export(handle, agreed, [states.get(param, {}) for param in handle.params], form)
-            exported.update(zip(map(id, handle.originals), results, strict=True))
-        scalars = [
-            exported[id(p)]
-            for h in members
-            for p, shape in zip(h.originals, h.layout.shapes, strict=True)
-            if not shape
-        ]
-        slots = [(each, key) for each in scalars for key in each if isinstance(each[key], PieceTensor)]
-        share_scalars(group, action, slots)
-    return exported
-
-
-def is_piece(shape: Sequence[int], value: Any) -> bool:
-    """Whether a value of state has an element for each of its parameter's piece. A 0-D one may not."""
-    return isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == shape
-
-
-def local_of(value: Any) -> Any:
-    return value.local if isinstance(value, PieceTensor) else value
 
 
 def _unsharded(key: Any, value: Any, form: Form) -> Any:
     if not isinstance(value, torch.Tensor):
         return copy.deepcopy(value)
-    device = "cpu" if form.to_cpu or key == "step" else value.device
-    return value.to(device, copy=form.kind is Kind.WHOLE)
+    return value.to("cpu" if form.to_cpu or key == "step" else value.device, copy=form.is_snapshot)
 
 
-def _describe(param: torch.Tensor, state: State) -> _Description:
-    values = ((key, local_of(value)) for key, value in state.items())
-    return {key: value.dtype if is_piece(param.shape, value) else pack(value) for key, value in values}
+def _export_states(names: Names, states: dict[int, State], form: Form) -> dict[int, State]:
+    """From the state of the optimizer's parameters to that of the originals, both by id."""
+    by_group: dict[Group, list[FlatParamHandle]] = {}
+    for handle in names.handles:
+        by_group.setdefault(handle.transport.group, []).append(handle)
+    exported: dict[int, State] = {}
+    for group, handles in by_group.items():
+        local = [[_unmarked(states.get(id(param), {})) for param in h.params] for h in handles]
+        owners = [[names.owners.get(id(param)) for param in h.params] for h in handles]
+        # One round settles what there is, as a rank with nothing of a parameter has no state for it.
+        mine = [
+            list(map(_describe, *each))
+            for each in zip([h.params for h in handles], local, owners, strict=True)
+        ]
+        action = f"gathered the optimizer state of {handles[0].label}"
+        said = group.channel.agree(action, value=pack(mine)).values
+        heard = [(pickle.loads(packed), ranks) for packed, ranks in said.items()]
+        heard.sort(key=lambda each: each[1] & -each[1])  # by their first rank
+        slots = []
+        for at, handle in enumerate(handles):
+            agreed = [
+                _agree(handle, number, owner, [(all_of[at][number], ranks) for all_of, ranks in heard])
+                for number, owner in enumerate(owners[at])
+            ]
+            with torch.inference_mode(False):
+                results = _export(handle, agreed, local[at], owners[at], form)
+            for param, shape, result in zip(handle.originals, handle.layout.shapes, results, strict=True):
+                exported[id(param)] = result
+                if not shape and names.owners.get(id(param)) is None:
+                    slots += [(result, key) for key, v in result.items() if isinstance(v, PieceTensor)]
+        share_scalars(group, action, slots)
+    return exported
 
 
-def _agree(handle: FlatParamHandle, number: int, heard: list[tuple[_Description, int]]) -> _Description:
-    """What the ranks that hold part of a parameter say of its state."""
+def _unmarked(state: State) -> State:
+    return {key: value.local if isinstance(value, PieceTensor) else value for key, value in state.items()}
+
+
+def _describe(param: torch.Tensor, state: State, owner: int | None) -> _Description:
+    if owner is not None:
+        return {
+            k: (v.dtype, v.shape) if torch.is_tensor(v) and v.dim() else pack(v) for k, v in state.items()
+        }
+    return {key: value.dtype if is_piece(param.shape, value) else pack(value) for key, value in state.items()}
+
+
+def _agree(
+    handle: FlatParamHandle, number: int, owner: int | None, heard: list[tuple[_Description, int]]
+) -> _Description:
+    """What the ranks that hold part of a parameter say of its state. Each set of ranks is a mask of bits."""
     layout = handle.layout
-    if len(heard) > 1 and handle.use_orig_params and layout.numels[number]:
+    if owner is not None:
+        heard = [each for each in heard if each[1] >> owner & 1]
+    elif len(heard) > 1 and handle.use_orig_params and layout.numels[number]:
         begin, end = layout.offsets[number], layout.offsets[number] + layout.numels[number] - 1
         holders = (2 << end // layout.shard_numel) - (1 << begin // layout.shard_numel)
         heard = [each for each in heard if each[1] & holders]
@@ -168,60 +164,34 @@ def _agree(handle: FlatParamHandle, number: int, heard: list[tuple[_Description,
 
 
 def _export(
-    handle: FlatParamHandle, agreed: list[_Description], states: list[State], form: Form
+    handle: FlatParamHandle, agreed: list[_Description], states: list[State], owners: list[Any], form: Form
 ) -> list[State]:
-    own, count = handle.cut.own, len(handle.originals)
+    """The state of each original, from that of each of `handle.params`. All ranks must call it."""
+    own, device = handle.cut.own, handle.params[0].device
     if not handle.use_orig_params:
-        agreed = agreed * count
+        agreed = agreed * len(handle.originals)
     columns: dict[tuple[Any, torch.dtype], list[Any]] = {}
     for key, said in dict.fromkeys(item for description in agreed for item in description.items()):
-        if isinstance(said, torch.dtype):
-            if handle.use_orig_params:
-                pieces = [
-                    None
-                    if description.get(key) != said
-                    else local_of(state[key])
-                    if piece.numel
-                    else torch.empty(piece.shape, dtype=said, device=handle.params[0].device)
-                    for description, state, piece in zip(agreed, states, own.pieces, strict=True)
-                ]
-            else:
-                pieces = list(own.views(local_of(states[0][key])))
-            action = f"gathered the optimizer's `{key}` of {handle.label}"
-            columns[key, said] = export(handle, pieces, said, form, action)
-    device = form.device(handle)
-    results = []
-    for number, description in enumerate(agreed if form.kept else [{}] * count):
-        result = {}
+        if not isinstance(said, torch.dtype):
+            continue
+        pieces: list[Any] = [None] * len(agreed) if handle.use_orig_params else own.views(states[0][key])
+        for at, piece in enumerate(own.pieces if handle.use_orig_params else ()):
+            if agreed[at].get(key) == said:
+                pieces[at] = (
+                    states[at][key] if piece.numel else torch.empty(piece.shape, dtype=said, device=device)
+                )
+        action = f"gathered the optimizer's `{key}` of {handle.label}"
+        columns[key, said] = export(handle, pieces, said, form, action)
+    results: list[State] = [{} for _ in agreed]
+    for at, description in enumerate(agreed):
         for key, said in description.items():
-            value = pickle.loads(said) if isinstance(said, bytes) else columns[key, said][number]
-            moves = isinstance(said, bytes) and isinstance(value, torch.Tensor) and key != "step"
-            result[key] = value.to(device) if moves else value
-        results.append(result)
+            if isinstance(said, torch.dtype):
+                value = columns[key, said][at]
+            elif isinstance(said, tuple):
+                value = from_piece(
+                    handle, as_owned_value(handle, owners[at], said[1], said[0], states[at].get(key)), form
+                )
+            elif torch.is_tensor(value := pickle.loads(said)) and key != "step":
+                value = value.to(form.device(handle))
+            results[at][key] = value
     return results
-
-
-def _export_owned(
-    handles: list[FlatParamHandle], states: dict[torch.Tensor, State], form: Form, owners: dict[int, int]
-) -> dict[int, State]:
-    """For an optimizer that keeps each parameter's state whole, on one rank of the handles' group."""
-    params = [(handle, param) for handle in handles for param in handle.params if id(param) in owners]
-    mine = {
-        at: {k: v.to("meta") if isinstance(v, torch.Tensor) and v.dim() else v for k, v in states[p].items()}
-        for at, (_, p) in enumerate(params)
-        if states.get(p)
-    }
-    action = f"gathered the optimizer state of {handles[0].label} from its owners"
-    said = handles[0].transport.channel.agree(action, value=pack(mine)).values
-    described = {at: state for packed in said for at, state in pickle.loads(packed).items()}
-    exported = {}
-    for at, state in sorted(described.items()):
-        handle, param = params[at]
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor) and value.is_meta:
-                whole = states.get(param, {}).get(key)
-                value = as_owned_value(handle, owners[id(param)], value.shape, value.dtype, whole)
-                value = value.full_tensor() if form.kind is Kind.WHOLE else value
-                state[key] = None if not form.kept else value.cpu() if form.to_cpu else value
-        exported[id(param)] = state
-    return exported

@@ -1,6 +1,7 @@
 """From optimizer state under the plain model's names to what this rank's optimizer loads."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,21 +11,19 @@ from torch.optim import Optimizer
 
 from .._base.collector import collector_paused
 from .._comm.outcomes import together
+from .._construction.survey import FLAT_PARAM
 from .._storage.flat_param import FlatParamHandle
-from .._storage.tensor_parallel import blocks_of
 from ..api import OptimStateKeyType
-from . import _torch
-from .blocks import in_block
+from ..errors import ShardedError
+from . import _torch, raw_state
 from .names import Names, Place
 from .optimizer import State, check_resting
 from .piece_tensor import PieceTensor
-from .ranks import groups_of, pack, spans_world
-from .values import as_shard, check_range, take_range
+from .ranks import pack, spans_world
+from .values import Extent, as_shard
 
 # The state of torch's optimizers that is one number for a parameter, whatever its shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-#: Flat elements of a value, from and to, and the shape that they are to have.
-_Range = tuple[int, int, tuple[int, ...]]
 
 
 class _Given(NamedTuple):
@@ -33,8 +32,8 @@ class _Given(NamedTuple):
     name: str
     place: Place | None
     state: State
-    #: What this rank keeps of the values that are cut. It keeps the others whole.
-    ranges: dict[Any, _Range]
+    #: This rank's part of the values that are cut. It keeps the others whole.
+    extents: dict[Any, Extent]
 
 
 @collector_paused()
@@ -51,43 +50,45 @@ def to_load(
     it has for parameters that are not this model's.
     """
     check_resting(names.handles, "optim_state_dict_to_load()")
-    with together(groups_of(names.units), "prepared optimizer state for loading"):
+    params = [param for group in groups for param in group]
+    with together(names.groups, "prepared optimizer state for loading"):
         check_structure(saved)
         states = {name: state for key, state in saved["state"].items() if (name := names.canonical(key))}
-        for name, found in states.items() if any(map(blocks_of, names.handles)) else ():
-            if place := names.place(name):
-                states[name] = {key: in_block(*place[:2], value) for key, value in found.items()}
-        listed = {id(param): names.of(param) for group in groups for param in group}
-        options = _match_groups(names, groups, listed, saved["param_groups"], states)
-        counters = counter_keys(states.values())
+        listed = {id(param): names.of(param) for param in params}
+        saved_groups = saved.get("param_groups")
+        options = None if saved_groups is None else _match_groups(names, groups, listed, saved_groups, states)
+        counters = _counter_keys(states.values())
         given = {
             at: [_given(name, names, states.get(name, {}), counters) for name in each]
             for at, each in listed.items()
         }
-        for members in given.values():
-            if len(members) > 1:
-                _check_alike(members)
-    saved_names = {name for group in saved["param_groups"] for name in group["params"]}
+        for param in params:
+            if (handle := names.flat_handle(param)) and given[id(param)]:
+                _check_alike(handle, given[id(param)])
     # State of no parameter in particular passes through. A parameter's is a dict.
-    state: State = {
-        k: v for k, v in saved["state"].items() if k not in saved_names and not isinstance(v, Mapping)
-    }
-    position, param_groups = 0, []
-    for at, (params, chosen) in enumerate(zip(groups, options, strict=True)):
-        numbered = [keys[p] if keys else number for number, p in enumerate(params, position)]
-        position += len(params)
-        param_groups.append(
-            {**(chosen or (optimizer.param_groups[at] if optimizer else {})), "params": numbered}
-        )
-        for key, param in zip(numbered, params, strict=True):
-            handle, mine = names.flat_handle(param), given[id(param)]
-            if not mine:
-                found = optimizer.state.get(param) if optimizer else None
-            else:
-                found = _flat_state(handle, mine) if handle else _own_state(param, mine[0])
-            if found:
-                state[key] = found
-    return {"state": state, "param_groups": param_groups}
+    state = {k: v for k, v in saved["state"].items() if k not in states and not isinstance(v, Mapping)}
+    key_of = {id(param): keys[param] if keys else at for at, param in enumerate(params)}
+    # By name, as ranks may list their parameters in different orders, and some values must be gathered.
+    for param in sorted(params, key=lambda param: listed[id(param)]):
+        handle, mine = names.flat_handle(param), given[id(param)]
+        if not mine:
+            found = optimizer.state.get(param) if optimizer else None
+        else:
+            found = _flat_state(handle, mine) if handle else _own_state(param, mine[0])
+        if found:
+            state[key_of[id(param)]] = found
+    state = {key: state.pop(key) for key in key_of.values() if key in state} | state
+    param_groups = [
+        {
+            **(chosen or (optimizer.param_groups[at] if optimizer else {})),
+            "params": [key_of[id(p)] for p in group],
+        }
+        for at, (group, chosen) in enumerate(zip(groups, options or [{}] * len(groups), strict=True))
+    ]
+    loadable = {"state": state, "param_groups": param_groups}
+    if not raw_state.prepare(optimizer) and not names.owners:
+        loadable = raw_state.marked(groups, loadable)  # the optimizer that loads it may have no hooks yet
+    return {"state": loadable["state"]} if options is None else loadable
 
 
 def rekey(saved: State, wanted: OptimStateKeyType, model: nn.Module, groups: list[list[Any]]) -> State:
@@ -120,7 +121,7 @@ def rekey(saved: State, wanted: OptimStateKeyType, model: nn.Module, groups: lis
     return {"state": {translate(key): s for key, s in saved["state"].items()}, "param_groups": param_groups}
 
 
-def counter_keys(states: Iterable[Mapping[Any, Any]]) -> set[Any]:
+def _counter_keys(states: Iterable[Mapping[Any, Any]]) -> set[Any]:
     """The keys that are one number for a parameter. For a 0-D one, only the others can tell."""
     counters: set[Any] = set(_COUNTERS)
     shaped: set[Any] = set()
@@ -134,22 +135,22 @@ def counter_keys(states: Iterable[Mapping[Any, Any]]) -> set[Any]:
     return counters - shaped
 
 
-def is_cut(shape: tuple[int, ...], key: Any, value: Any, counters: set[Any]) -> bool:
-    """Whether a value is to be cut like its parameter, which has this whole shape."""
-    return isinstance(value, torch.Tensor) and value.shape == shape and (bool(shape) or key not in counters)
-
-
 def check_structure(saved: Any) -> None:
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+    if not isinstance(saved, Mapping) or "state" not in saved:
         raise ValueError(
-            'Optimizer state must be a dict with "state" and "param_groups". If only rank 0 has it, load it '
-            "under FullOptimStateDictConfig(rank0_only=True)."
+            'Optimizer state must be a dict with "state". If only rank 0 has it, load it under '
+            "FullOptimStateDictConfig(rank0_only=True)."
         )
-    keys = [*saved["state"], *(key for group in saved["param_groups"] for key in group["params"])]
+    keys = [*saved["state"], *(key for group in saved.get("param_groups", ()) for key in group["params"])]
     if not all(isinstance(key, str) for key in keys):
         raise ValueError(
             "The optimizer state is keyed by positions, not by parameter names. Take it with "
             "optim_state_dict, or convert a plain model's with rekey_optim_state_dict."
+        )
+    if any(key.rpartition(".")[2].startswith(FLAT_PARAM) for key in keys):
+        raise ShardedError(
+            "torch's set_state_dict cannot name the optimizer state of flat parameters. Use that of "
+            "fsdp_flat.checkpoint, or wrap with use_orig_params=True."
         )
 
 
@@ -174,8 +175,11 @@ def _match_groups(
     chosen: list[State] = []
     for at, listed in enumerate(wanted):
         for name in listed:
-            if name not in saved_home and not names.is_frozen(name):
+            if name in saved_home or names.is_frozen(name):
+                continue
+            if names.place(name) or not names.handles:
                 raise ValueError(f"The optimizer state has no parameter `{name}`. {cure}")
+            warnings.warn(f"The optimizer state has no `{name}`, which starts afresh.", stacklevel=2)
         sources = {saved_home[name]: name for name in listed if name in saved_home}
         if len({pack(options[source]) for source in sources}) > 1:
             apart = "` and `".join(sources.values())
@@ -194,42 +198,33 @@ def _match_groups(
 
 
 def _given(name: str, names: Names, state: State, counters: set[Any]) -> _Given:
-    place, ranges = names.place(name), {}
-    shape = place.handle.layout.shapes[place.number] if place else tuple(names.originals[name].shape)
+    place, extents = names.place(name), {}
+    own = Extent.of(*place[:2]) if place else None
+    shape = own.shape if own else tuple(names.originals[name].shape)
     for key, value in state.items():
         if not isinstance(value, torch.Tensor) or (shape and not value.ndim):
             continue
-        cut = is_cut(shape, key, value, counters)
-        if not (cut or _is_summary(value, state, shape, place)):
+        like_param = value.shape == shape and (bool(shape) or key not in counters)
+        if not (like_param or _is_summary(value, state, shape, place)):
             raise ValueError(
                 f"The optimizer's `{key}` for `{name}` has shape {tuple(value.shape)}, but the parameter has "
                 f"{shape}. The state is another model's."
             )
-        if place and (needed := _needed(place, value, cut)):
-            ranges[key] = needed
-            try:
-                check_range(value, needed[0], needed[1])
-            except ValueError as error:
-                raise ValueError(f"The optimizer's `{key}` for `{name}` cannot be loaded: {error}.") from None
-    return _Given(name, place, state, ranges)
+        if own and place and (like_param if place.owner is None else value.ndim):
+            extents[key] = own if place.owner is None else place.extent(value.shape)
+            extents[key].check(value, f"the optimizer's `{key}` for `{name}`")
+    return _Given(name, place, state, extents)
 
 
-def _needed(place: Place, value: torch.Tensor, cut: bool) -> _Range | None:
-    if place.owner is None:
-        piece = place.handle.cut.own.pieces[place.number]
-        return (piece.start, piece.stop, piece.shape) if cut else None
-    if not value.ndim:
-        return None
-    return (0, value.numel(), tuple(value.shape)) if place.owner == place.handle.cut.rank else (0, 0, (0,))
-
-
-def _check_alike(members: list[_Given]) -> None:
+def _check_alike(handle: FlatParamHandle, members: list[_Given]) -> None:
     """The originals of a flat parameter get one value for each key."""
+    if len(members) < len(handle.originals):
+        raise ValueError(f"The model holds only part of {handle.label}. Pass the wrapper.")
     shared: dict[Any, tuple[str, Any]] = {}
-    for name, _, state, ranges in members:
+    for name, _, state, extents in members if len(members) > 1 else ():
         for key, value in state.items():
             if isinstance(value, torch.Tensor):
-                said: Any = value.dtype if key in ranges else (value.dtype, repr(value.tolist()))
+                said: Any = value.dtype if key in extents else (value.dtype, repr(value.tolist()))
             else:
                 said = pack(value)
             other, expected = shared.setdefault(key, (name, said))
@@ -256,35 +251,28 @@ def _is_summary(value: torch.Tensor, state: State, shape: tuple[int, ...], place
 
 
 def _own_state(param: torch.Tensor, given: _Given) -> State:
-    result, place, device = {}, given.place, param.device
-    for key, value in given.state.items():
-        if needed := given.ranges.get(key):
-            # A whole tensor's piece is copied, or it would keep the whole alive and change it.
-            piece = take_range(value, *needed)
-            result[key] = piece.to(device, copy=needed[0] < needed[1] and not isinstance(value, PieceTensor))
-        else:
-            result[key] = _copied(value)
-    return result if place is None or place.owner in (None, place.handle.cut.rank) else {}
+    """An original's state. A rank that holds nothing of the parameter has none."""
+    place, extents = given.place, given.extents
+    result = {
+        key: extents[key].take(value, keep=True).to(param.device) if key in extents else _copied(value)
+        for key, value in given.state.items()
+    }
+    return {} if place and place.is_elsewhere else result
 
 
 def _flat_state(handle: FlatParamHandle, members: list[_Given]) -> State:
     """A parameter with no state yet gets zeros, as its gradient does where it is unused."""
     result = {}
     for key, some in {key: given for given in members for key in given.state}.items():
-        if key not in some.ranges:
+        if key not in some.extents:
             result[key] = _copied(some.state[key])
-            continue
-        values = [given.state.get(key) for given in members]
-        flat = _shard_under(handle, values)
-        if flat is None:
+        elif (shard := _shard_under(handle, [given.state.get(key) for given in members])) is not None:
+            result[key] = shard
+        else:
             pieces = [
-                take_range(value, piece.start, piece.stop, (piece.numel,))
-                if value is not None and (piece.numel or _torch.is_foreign(value))
-                else None
-                for value, piece in zip(values, handle.cut.own.pieces, strict=True)
+                each.extents[key].take(each.state[key]) if key in each.extents else None for each in members
             ]
-            flat = as_shard(handle, pieces, some.state[key].dtype)
-        result[key] = flat
+            result[key] = as_shard(handle, pieces, some.state[key].dtype)
     return result
 
 

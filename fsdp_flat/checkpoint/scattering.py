@@ -1,74 +1,69 @@
 """Gives each rank its pieces of whole state that only the first rank has. All ranks must make each call."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .._comm import Group
 from .._comm.outcomes import together
-from .blocks import whole_shape
-from .names import Names, Place, uncompiled
+from .names import Names
 from .optimizer import State
 from .optimizer_loading import check_structure
-from .ranks import from_first, groups_of, is_first, pack
-from .values import as_owned_value, as_value, take_piece
+from .ranks import from_first, is_first, pack
 
 #: Tensors below this size share a broadcast.
 _BUCKET_BYTES = 1 << 20
+_ACTION = "sent its state to the other ranks"
 _Tensors = dict[Any, torch.Tensor]
 
 
 def model_state(names: Names, state: Mapping[str, Any]) -> dict[str, Any]:
-    def split() -> tuple[Any, _Tensors]:
-        tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-        return ({**state, **dict.fromkeys(tensors)}, getattr(state, "_metadata", {})), tensors
-
-    (plain, metadata), wholes = _send(groups_of(names.units), "scattered a state dict", split)
-    result: Any = collections.OrderedDict(plain)
-    result._metadata = metadata
-    result.update((key, _kept(names.place(uncompiled(key)), whole)) for key, whole in wholes)
+    with together(names.groups, "scattered a state dict"):
+        given = state if is_first(names.groups) else {}
+        outline, tensors = _split({name: {"": value} for name, value in given.items()})
+    result: Any = collections.OrderedDict((k, v[""]) for k, v in _send(names, outline, tensors).items())
+    result._metadata = from_first(names.groups, _ACTION, getattr(state, "_metadata", {}))
     return result
 
 
 def optimizer_state(names: Names, saved: Any) -> State:
-    def split() -> tuple[Any, _Tensors]:
-        check_structure(saved)
-        outline, tensors = dict(saved["state"]), {}
-        for name, state in saved["state"].items():
-            if isinstance(state, Mapping):
-                large = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and v.dim()}
-                outline[name] = {**state, **dict.fromkeys(large)}
-                tensors.update({(name, key): value for key, value in large.items() if names.canonical(name)})
-        return {"state": outline, "param_groups": saved["param_groups"]}, tensors
-
-    result, wholes = _send(groups_of(names.units), "scattered optimizer state", split)
-    for (name, key), whole in wholes:
-        result["state"][name][key] = _kept(names.place(names.canonical(name) or ""), whole)
-    return result
+    with together(names.groups, "scattered optimizer state"):
+        given = saved if is_first(names.groups) else {"state": {}}
+        check_structure(given)
+        outline, tensors = _split(given["state"])
+        pack(rest := {**given, "state": None})
+    # A pipeline stage may be given all stages' state.
+    tensors = {(name, key): value for (name, key), value in tensors.items() if names.canonical(name)}
+    return {**from_first(names.groups, _ACTION, rest), "state": _send(names, outline, tensors)}
 
 
-def _send(groups: list[Group], action: str, split: Callable[[], tuple[Any, _Tensors]]) -> tuple[Any, Any]:
-    """The outline into which the first rank splits its state, and an iterator over the tensors."""
-    with together(groups, action):  # fail now, and so on all ranks, rather than halfway through sending
-        outline, tensors = split() if is_first(groups) else (None, {})
-        pack(outline)
-        if empty := next((key for key, value in tensors.items() if value.is_meta), None):
-            raise ValueError(f"`{empty}` is on the meta device, so rank 0 has no values to send.")
-    return from_first(groups, action, outline), _broadcast(groups, action, tensors)
+def _split(states: State) -> tuple[State, _Tensors]:
+    """Take the tensors out of each name's dict. It fails now rather than halfway through sending."""
+    outline, tensors = dict(states), {}
+    for name, state in states.items():
+        if isinstance(state, Mapping):
+            outline[name] = dict(state)
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.is_meta:
+                    raise ValueError(f"`{name}` is on the meta device, so rank 0 has no values to send.")
+                if torch.is_tensor(value) and value.dim():
+                    outline[name][key], tensors[name, key] = None, value
+    pack(outline)
+    return outline, tensors
 
 
-def _kept(place: Place | None, whole: torch.Tensor) -> torch.Tensor:
-    """A copy of what this rank needs of a whole tensor."""
-    if place is None or not whole.dim():
-        return whole.clone()
-    handle, number, owner = place
-    if owner is not None:
-        return as_owned_value(handle, owner, whole.shape, whole.dtype, whole.clone())
-    if whole.shape != whole_shape(handle, number):  # for the load to judge
-        return whole.clone()
-    return as_value(handle, number, take_piece(handle, number, whole).clone())
+def _send(names: Names, outline: State, tensors: _Tensors) -> State:
+    """The first rank's outline, filled in with a copy of what this rank needs of each tensor."""
+    states = from_first(names.groups, _ACTION, outline)
+    for (name, key), whole in _broadcast(names.groups, _ACTION, tensors):
+        extent = place.extent(whole.shape) if (place := names.place(names.canonical(name) or "")) else None
+        if extent and extent.shape == whole.shape:
+            states[name][key] = extent.wrap(extent.take(whole, keep=True))
+        else:  # not sharded, or of another shape, which the load judges
+            states[name][key] = whole.clone()
+    return states
 
 
 def _broadcast(groups: list[Group], action: str, tensors: _Tensors) -> Iterator[tuple[Any, torch.Tensor]]:

@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from .._construction.survey import named_modules
 from .._storage.flat_param import params_of
 from .._storage.unreduced import attach_grad
-from . import loading, optimizer_loading, scattering
-from .model import saving
+from . import loading, optimizer_loading, raw_state, scattering
+from .model import take_state_dict
 from .names import Names, uncompiled
 from .optimizer import State, check_resting, named_state
-from .ranks import groups_of, is_first
+from .ranks import is_first
 from .values import Form, Kind
 
 if TYPE_CHECKING:
@@ -35,12 +35,9 @@ def get_model_state_dict(
     """The model's state: by default sharded, and sharing the model's memory."""
     names, chosen = Names(model), _checked(options)
     form = _form(names, chosen)
-    state: Any = collections.OrderedDict()
-    state._metadata = collections.OrderedDict()
-    with saving(names.units, form, state):
-        if not form.kept:
-            return {}
-        state = model.state_dict(destination=state)
+    state = take_state_dict(model, form, None, model.state_dict)
+    if not form.kept:
+        return {}
     result: Any = collections.OrderedDict((uncompiled(key), value) for key, value in state.items())
     if chosen.ignore_frozen_params:
         for name in filter(names.is_frozen, names.originals):
@@ -143,6 +140,7 @@ def set_state_dict(
 
 
 def optimizer_state(names: Names, optimizer: Optimizer, form: Form) -> State:
+    raw_state.prepare(optimizer)
     groups = [group["params"] for group in optimizer.param_groups]
     return named_state(names, groups, optimizer.state_dict(), form)
 
@@ -165,14 +163,14 @@ def _listed(optimizers: Optimizers) -> list[Optimizer]:
 def _form(names: Names, options: "StateDictOptions") -> Form:
     if not options.full_state_dict:
         return Form(Kind.PIECES, options.cpu_offload)
-    return Form(Kind.WHOLE, options.cpu_offload, not options.cpu_offload or is_first(groups_of(names.units)))
+    return Form(Kind.WHOLE, options.cpu_offload, not options.cpu_offload or is_first(names.groups))
 
 
 @contextlib.contextmanager
 def _initialized(names: Names, optimizer: Optimizer) -> Iterator[None]:
     """Give a new optimizer its state for the context, by a step that changes nothing."""
     has_state = int(bool(optimizer.state))
-    for ranks in groups_of(names.units):
+    for ranks in names.groups:
         has_state = ranks.channel.agree("asked for its optimizer's state", bits=has_state).bits
     if has_state:
         yield

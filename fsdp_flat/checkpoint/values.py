@@ -1,30 +1,36 @@
-"""Between a rank's pieces and the values of a state dict, for parameters and optimizer state alike."""
+"""Between a rank's pieces and the values of a state dict, for parameters and optimizer state alike.
 
+`export` is the way out, to any `Form`. `Extent.take` is the way in, from any kind of value.
+"""
+
+import math
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 
 from .._base.layout import Shape
 from .._comm import Group
 from .._storage.flat_param import FlatParamHandle
-from .._storage.tensor_parallel import blocks_of
+from .._storage.tensor_parallel import blocks_of, split_groups
 from . import _torch
-from .blocks import in_block, joined, placed, whole_shape
-from .piece_tensor import PieceTensor
+from .piece_tensor import Block, PieceTensor, slices_of
 from .ranks import pack
+
+_GO_THROUGH_DCP = "Go through torch.distributed.checkpoint."
 
 
 class Kind(Enum):
     WHOLE = auto()
+    #: `PieceTensor`s that share the model's memory.
     PIECES = auto()
-    #: Cut along the first dimension, as `DTensor`s.
+    #: Copies that are cut along the first dimension, as `RowPiece`s or as `DTensor`s.
     ROWS = auto()
-    #: Whole flat parameters' shards. Only a model has this form.
+    DTENSORS = auto()
+    #: The shards of flat parameters. Only a model has this form.
     FLAT = auto()
 
 
@@ -37,8 +43,137 @@ class Form:
     #: False on a rank that only helps the first one to gather.
     kept: bool = True
 
-    def device(self, handle: FlatParamHandle) -> torch.device | None:
-        return None if not self.kept else torch.device("cpu") if self.to_cpu else handle.topology.device
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether the values stay as they are when training goes on."""
+        return self.kind not in (Kind.PIECES, Kind.FLAT)
+
+    def device(self, handle: FlatParamHandle) -> torch.device:
+        return torch.device("cpu") if self.to_cpu else handle.topology.device
+
+
+class Extent(NamedTuple):
+    """This rank's part of a tensor of `shape`: flat elements from `start`, as a tensor of shape `held`."""
+
+    shape: Shape
+    start: int
+    held: Shape
+    groups: Sequence[Group]
+    block: Block | None = None
+
+    @classmethod
+    def of(cls, handle: FlatParamHandle, index: int | None) -> "Extent":
+        """For anything that is cut like parameter `index`. None stands for the flat parameter."""
+        cut, blocks, groups = handle.cut, blocks_of(handle), [handle.transport.group]
+        if index is None:
+            shape, start, held = (handle.layout.numel,), cut.before.numel, (cut.own.numel,)
+        else:
+            piece = cut.own.pieces[index]
+            shape, start, held = handle.layout.shapes[index], piece.start, piece.shape  # type: ignore[assignment]
+        if not blocks:
+            return cls(shape, start, held, groups)
+        corner = tuple(each.start for each in blocks[index or 0].slices)
+        if index is None:  # No whole tensor holds it. A corner of too many dimensions only tells ranks apart.
+            return cls(shape, start, held, groups, ((0, *corner), shape))
+        return cls(whole_shape(handle, index), start, held, groups + split_groups(handle), (corner, shape))
+
+    @classmethod
+    def owned(cls, handle: FlatParamHandle, owner: int, shape: Sequence[int]) -> "Extent":
+        """For optimizer state that lies all on rank `owner`."""
+        return cls(
+            tuple(shape), 0, tuple(shape) if owner == handle.cut.rank else (0,), [handle.transport.group]
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether all elements are on other ranks."""
+        return 0 in self.held and 0 not in self.shape
+
+    def wrap(self, piece: torch.Tensor) -> torch.Tensor:
+        """This rank's piece as a value that DCP can take."""
+        return (
+            piece if 0 in self.shape else PieceTensor(piece, self.shape, self.start, self.groups, self.block)
+        )
+
+    def check(self, value: torch.Tensor, what: str, error: type[Exception] = ValueError) -> None:
+        """Refuse a value from which `take` cannot get this rank's piece. It needs no other rank."""
+        if problem := self._problem(value):
+            raise error(f"Cannot load {what}: {problem}")
+
+    def _problem(self, value: torch.Tensor) -> str | None:
+        if type(value) is PieceTensor and value.block != self.block:
+            return f"it comes from another tensor-parallel rank or mesh. {_GO_THROUGH_DCP}"
+        if value.shape != self.shape:
+            return f"it has shape {tuple(value.shape)}, but the parameter has {self.shape}."
+        if value.is_meta or value.layout is not torch.strided:
+            return "it is a meta or sparse tensor, but dense values are needed."
+        if not isinstance(value, PieceTensor):
+            return None
+        start, stop = self.start, self.start + math.prod(self.held)
+        if not _torch.is_foreign(value):
+            fits = start == stop or value.start <= start < stop <= value.stop
+        else:  # Rows, which `take` gathers. Those from a file must be cut as this model's ranks would.
+            from .rows import rows_of
+
+            rows = rows_of(self.shape, self.groups[0].rank, self.groups[0].size)
+            start, stop = (row * math.prod(self.shape[1:]) for row in (rows.start, rows.stop))
+            fits = bool(value.groups) or (value.start, value.stop) == (start, stop)
+        if not fits:
+            return (
+                f"it holds elements {value.start} to {value.stop}, but this rank needs {start} to {stop}. It "
+                f"comes from another rank, world size or wrapping. {_GO_THROUGH_DCP}"
+            )
+        return None
+
+    def take(self, value: torch.Tensor, keep: bool = False) -> torch.Tensor:
+        """This rank's piece of a value. For one of torch's distributed tensors, all ranks must call it.
+
+        It is a view if possible. With `keep`, that of a whole tensor is a copy, so the whole can be freed.
+        """
+        start, numel = self.start, math.prod(self.held)
+        if _torch.is_foreign(value):
+            if not isinstance(value, PieceTensor):
+                return self.take(_torch.gather_foreign(value), keep=True)
+            rows = PieceTensor(value.local, value.shape, value.start, value.groups or self.groups[:1])
+            return self.take(rows.full_tensor(), keep=True)
+        if isinstance(value, PieceTensor):
+            start -= value.start
+            value, keep = value.local, False
+        elif self.block and self.block[1] != self.shape:
+            value = value[slices_of(self.block)]
+        if value.requires_grad:
+            value = value.detach()
+        if value.shape != self.held:
+            value = (
+                value.ravel()[start : start + numel].view(self.held) if numel else value.new_empty(self.held)
+            )
+        return value.clone() if keep and numel else value
+
+
+def whole_shape(handle: FlatParamHandle, index: int) -> Shape:
+    """The shape that a parameter has in the plain model."""
+    blocks = blocks_of(handle)
+    return tuple(blocks[index].shape) if blocks else handle.layout.shapes[index]
+
+
+def as_value(handle: FlatParamHandle, index: int | None, piece: torch.Tensor) -> torch.Tensor:
+    """This rank's piece of something shaped like parameter `index`, or the flat one, as DCP can take it."""
+    return Extent.of(handle, index).wrap(piece)
+
+
+def as_owned_value(
+    handle: FlatParamHandle, owner: int, shape: Sequence[int], dtype: torch.dtype, whole: torch.Tensor | None
+) -> torch.Tensor:
+    """A value that lies all on rank `owner`. There it is `whole`, or else new memory."""
+    extent = Extent.owned(handle, owner, shape)
+    if whole is None or extent.is_empty:
+        whole = torch.empty(extent.held, dtype=dtype, device=handle.params[0].device)
+    return extent.wrap(whole)
+
+
+def is_cut(handle: FlatParamHandle) -> bool:
+    """Whether a rank has only part of the handle's parameters."""
+    return handle.transport.group.size > 1 or blocks_of(handle) is not None
 
 
 def export(
@@ -49,42 +184,31 @@ def export(
     action: str,
 ) -> list[Any]:
     """Values for tensors that are cut like the handle's parameters. All ranks must call it."""
-    device = form.device(handle)
-    split = blocks_of(handle) is not None
-    if handle.transport.group.size == 1 and not split:
-        if form.kind is Kind.WHOLE:
-            return [copy_to(device, piece) for piece in pieces]
-        return [p.cpu() if p is not None and form.to_cpu else p for p in pieces]
-    if form.kind is Kind.PIECES or (form.kind is Kind.ROWS and split):
-        return [
-            None if piece is None else as_value(handle, index, piece.cpu() if form.to_cpu else piece)
-            for index, piece in enumerate(pieces)
-        ]
-    with handle.assemble(pieces, dtype, action) as blocks:
-        if form.kind is Kind.ROWS:
-            return _as_dtensors(handle, blocks, form.to_cpu)
-        return [copy_to(device, joined(handle, index, block)) for index, block in enumerate(blocks)]
+    if is_cut(handle) and form.is_snapshot and not blocks_of(handle):
+        with handle.assemble(pieces, dtype, action) as wholes:
+            return [from_whole(handle, whole, form) for whole in wholes]
+    return [
+        None
+        if piece is None
+        else from_piece(handle, as_value(handle, at, piece) if is_cut(handle) else piece, form)
+        for at, piece in enumerate(pieces)
+    ]
 
 
-def copy_to(device: torch.device | None, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """A copy in memory of its own, unless either is None."""
-    return None if tensor is None or device is None else tensor.to(device, copy=True)
+def from_whole(handle: FlatParamHandle, whole: torch.Tensor, form: Form) -> torch.Tensor | None:
+    """A snapshot of a gathered tensor."""
+    if form.kind is Kind.WHOLE:
+        return whole.to(form.device(handle), copy=True) if form.kept else None
+    from .rows import as_rows  # slow to import
+
+    return as_rows(handle, whole, form.kind is Kind.DTENSORS).to(form.device(handle))
 
 
-def extent(handle: FlatParamHandle, index: int | None) -> tuple[Shape, int, Shape]:
-    """Of a parameter, or the flat one: its shape, where this rank's piece starts, and the piece's shape."""
-    if index is None:
-        return (handle.layout.numel,), handle.cut.before.numel, (handle.cut.own.numel,)
-    piece = handle.cut.own.pieces[index]
-    return handle.layout.shapes[index], piece.start, piece.shape
-
-
-def as_value(handle: FlatParamHandle, index: int | None, piece: torch.Tensor) -> torch.Tensor:
-    """This rank's piece of something shaped like parameter `index`, or the flat one, as DCP can take it."""
-    if index is not None and 0 in whole_shape(handle, index):
-        return piece
-    shape, start, _ = extent(handle, index)
-    return placed(handle, index, PieceTensor(piece, shape, start, handle.transport.group))
+def from_piece(handle: FlatParamHandle, value: torch.Tensor, form: Form) -> torch.Tensor | None:
+    """What `form` wants of a value that is not gathered with its flat parameter. All ranks must call it."""
+    if form.kind is Kind.WHOLE:
+        return from_whole(handle, value.full_tensor() if isinstance(value, PieceTensor) else value, form)
+    return value.to("cpu" if form.to_cpu else value.device, copy=form.is_snapshot)
 
 
 def share_scalars(group: Group, action: str, slots: list[tuple[Any, Any]]) -> None:
@@ -109,70 +233,3 @@ def as_shard(
         p.offset: piece.ravel().to(device) for p in own.filled if (piece := pieces[p.param]) is not None
     }
     return torch.cat([parts[begin] for begin in sorted(parts)])
-
-
-def as_owned_value(
-    handle: FlatParamHandle, owner: int, shape: Sequence[int], dtype: torch.dtype, whole: torch.Tensor | None
-) -> PieceTensor:
-    """A value that lies all on rank `owner`. There it is `whole`, or else new memory."""
-    if owner != handle.cut.rank or whole is None:
-        held = shape if owner == handle.cut.rank else (0,)
-        whole = torch.empty(held, dtype=dtype, device=handle.params[0].device)
-    return PieceTensor(whole, shape, 0, handle.transport.group)
-
-
-def check_range(value: torch.Tensor, start: int, stop: int) -> None:
-    """Refuse a value from which this rank cannot take elements `start` to `stop`."""
-    if value.is_meta or value.layout is not torch.strided:
-        raise ValueError("it is a meta or sparse tensor, but dense values are needed")
-    if isinstance(value, PieceTensor) and start < stop and not value.start <= start < stop <= value.stop:
-        raise ValueError(
-            f"it holds elements {value.start} to {value.stop}, but this rank needs {start} to {stop}. It "
-            "comes from another rank, world size or wrapping. Go through torch.distributed.checkpoint"
-        )
-
-
-def take_range(value: torch.Tensor, start: int, stop: int, shape: Sequence[int]) -> torch.Tensor:
-    """Flat elements of a value, as a view if possible. For a `DTensor`, all ranks must call it."""
-    if isinstance(value, PieceTensor):
-        return take_range(value.local, start - value.start, stop - value.start, shape)
-    if _torch.is_foreign(value):
-        return take_range(_torch.gather_foreign(value), start, stop, shape).clone()
-    if value.requires_grad:
-        value = value.detach()
-    if value.shape == shape:
-        return value
-    if start == stop:
-        return value.new_empty(shape)
-    flat = value.ravel() if stop - start == value.numel() else value.ravel()[start:stop]
-    return flat if len(shape) == 1 else flat.view(shape)
-
-
-def take_piece(handle: FlatParamHandle, index: int, value: torch.Tensor) -> torch.Tensor:
-    piece = handle.cut.own.pieces[index]
-    return take_range(in_block(handle, index, value), piece.start, piece.stop, piece.shape)
-
-
-def _as_dtensors(handle: FlatParamHandle, wholes: list[torch.Tensor], to_cpu: bool) -> list[torch.Tensor]:
-    from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
-
-    group, device, mesh = handle.transport.group, handle.topology.device, handle.options.device_mesh
-    if mesh is None:
-        assert group.process_group is not None
-        key = ("mesh", device.type)
-        mesh = group.cache[key] = group.cache.get(key) or DeviceMesh.from_group(
-            group.process_group, device.type
-        )
-    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    values = []
-    for whole in wholes:
-        if whole.dim() and whole.numel():
-            rows = -(-len(whole) // group.size)
-            local = whole[group.rank * rows : (group.rank + 1) * rows].clone()
-            value: torch.Tensor = DTensor.from_local(
-                local, mesh, placements, shape=whole.shape, stride=whole.stride()
-            )
-        else:
-            value = whole.clone()
-        values.append(value.cpu() if to_cpu else value)
-    return values

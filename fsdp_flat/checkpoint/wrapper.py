@@ -2,17 +2,14 @@
 
 import collections
 import contextlib
-import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from .._runtime.unit import WRAPPED, UnitModule, units_in, wrappers_in
-from .._storage.flat_param import handle_of
+from .._runtime.unit import WRAPPED, UnitModule
 from ..api import (
     FullOptimStateDictConfig,
     OptimStateDictConfig,
@@ -23,48 +20,47 @@ from ..api import (
     StateDictType,
     expect,
 )
-from . import _torch, hooks, loading, optimizer, optimizer_loading, scattering, settings
-from .model import SAVING, flat_entries, saving
+from . import inner_modules, loading, optimizer, optimizer_loading, raw_state, scattering, settings
+from .model import SAVING, flat_entries, take_state_dict
 from .names import Names
 from .values import Kind
 
 OptimInput = list[dict[str, Any]] | Iterable[nn.Parameter] | None
-# The first only marks the level as one to leave out. A child with another hides behind our attribute.
+# torch leaves out of names any child that is a value here. It looks up the keys in the wrapped module,
+# where the wrapper's own attributes would otherwise hide children of these names.
 _FQN_MODIFIERS = dict.fromkeys(["", "module", "params", "rank", "transport"], WRAPPED)
 
 
 class CheckpointMethods(UnitModule):
-    def __init__(self) -> None:
-        super().__init__()
-        self._state_dict_settings = settings.checked(StateDictType.FULL_STATE_DICT)
-        hooks.install(_load)
+    def _enable_state_dicts(self) -> None:
+        raw_state.install()
+        inner_modules.install(self._unit, self._unit.module)
 
     # The model
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """The state dict, in the form that `state_dict_type` has set. All ranks must call it."""
-        if destination is None:
-            destination = collections.OrderedDict()
-            destination._metadata = collections.OrderedDict()
         for hook in self._state_dict_pre_hooks.values():
             hook(self, prefix, keep_vars)
-        with contextlib.ExitStack() as stack:
-            if self._unit not in SAVING:
-                units = units_in(self)
-                form = settings.model_form(_settings_of(self), units)
-                stack.enter_context(saving(units, form, destination))
-            form = SAVING[self._unit]
-            if not form.kept:
-                return destination
-            if form.kind is Kind.FLAT:
-                destination.update({prefix + key: value for key, value in flat_entries(self._unit).items()})
-            result = self._fsdp_wrapped_module.state_dict(
-                destination=destination, prefix=prefix, keep_vars=keep_vars
+
+        def collect() -> Any:
+            state: Any = destination
+            if state is None:
+                state = collections.OrderedDict()
+                vars(state)["_metadata"] = collections.OrderedDict()
+            if SAVING[self].kind is Kind.FLAT:
+                state.update({prefix + key: value for key, value in flat_entries(self._unit).items()})
+            state = self._fsdp_wrapped_module.state_dict(
+                destination=state, prefix=prefix, keep_vars=keep_vars
             )
             for hook in self._state_dict_hooks.values():
-                replaced = hook(self, result, prefix, {"version": self._version})
-                result = result if replaced is None else replaced
-        return result
+                replaced = hook(self, state, prefix, {"version": self._version})
+                state = state if replaced is None else replaced
+            return state
+
+        if self in SAVING:
+            return collect()
+        return take_state_dict(self, settings.model_form(self), destination, collect)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -73,7 +69,7 @@ class CheckpointMethods(UnitModule):
 
         With `assign`, buffers become the given tensors. Sharded parameters are still copied into.
         """
-        return _load(self, state_dict, strict, assign)
+        return loading.load_as_set(self, state_dict, strict, assign)
 
     def _fqn_modifiers(self) -> dict[str, str]:
         """Tells torch's `get_state_dict` that names skip the wrapped module."""
@@ -90,16 +86,15 @@ class CheckpointMethods(UnitModule):
     ) -> StateDictSettings:
         """Choose the form of state dicts for all wrappers in `module`. Returns the settings before."""
         chosen = settings.checked(state_dict_type, state_dict_config, optim_state_dict_config)
-        wrappers = _wrappers(module)
-        before = wrappers[0]._state_dict_settings if wrappers else _settings_of(module)
-        for wrapper in wrappers:
-            wrapper._state_dict_settings = chosen
+        units = settings.units_of(module)
+        before = settings.of_unit(units[0]) if units else settings.of(module)
+        settings.CHOSEN.update(dict.fromkeys(units, chosen))
         return before
 
     @staticmethod
     def get_state_dict_type(module: nn.Module) -> StateDictSettings:
         """The settings of the wrappers in `module`, which must all have the same."""
-        return _settings_of(module)
+        return settings.of(module)
 
     @staticmethod
     @contextlib.contextmanager
@@ -110,15 +105,14 @@ class CheckpointMethods(UnitModule):
         optim_state_dict_config: OptimStateDictConfig | None = None,
     ) -> Iterator[None]:
         """`set_state_dict_type` for the length of a `with` block."""
-        before = {wrapper: wrapper._state_dict_settings for wrapper in _wrappers(module)}
+        before = {unit: settings.of_unit(unit) for unit in settings.units_of(module)}
         CheckpointMethods.set_state_dict_type(
             module, state_dict_type, state_dict_config, optim_state_dict_config
         )
         try:
             yield
         finally:
-            for wrapper, each in before.items():
-                wrapper._state_dict_settings = each
+            settings.CHOSEN.update(before)
 
     # The optimizer
 
@@ -137,7 +131,7 @@ class CheckpointMethods(UnitModule):
             optim_state_dict: What to convert, if not `optim.state_dict()`.
             group: The ranks that make the call. Each unit knows its own, which must be among them.
         """
-        config = _settings_of(model).optim_state_dict_config
+        config = settings.of(model).optim_state_dict_config
         return _gather(model, optim, config, group, raw=optim_state_dict)
 
     @staticmethod
@@ -159,7 +153,7 @@ class CheckpointMethods(UnitModule):
             load_directly: Load the result, too.
             group: As for `optim_state_dict`.
         """
-        scatter = getattr(_settings_of(model).optim_state_dict_config, "rank0_only", False)
+        scatter = getattr(settings.of(model).optim_state_dict_config, "rank0_only", False)
         keys = {param: name for name, param in model.named_parameters()} if is_named_optimizer else None
         loadable = _to_load(optim_state_dict, model, optim, None, scatter, group, keys)
         if load_directly:
@@ -226,38 +220,8 @@ class CheckpointMethods(UnitModule):
         return optimizer_loading.rekey(optim_state_dict, wanted, model, groups)
 
 
-def _wrappers(module: nn.Module) -> list[Any]:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"The model must be an nn.Module, not {type(module).__name__}.")
-    return wrappers_in(module)
-
-
-def _settings_of(module: nn.Module) -> StateDictSettings:
-    found = [wrapper._state_dict_settings for wrapper in _wrappers(module)]
-    for other in found[1:]:
-        if other is not found[0] and other != found[0]:
-            raise AssertionError(  # FSDP1's exception type
-                f"The wrappers of a model must share their state dict settings, but one has {found[0]} and "
-                f"another {other}. Call set_state_dict_type on the whole model."
-            )
-    return found[0] if found else settings.checked(StateDictType.FULL_STATE_DICT)
-
-
-def _load(model: nn.Module, state_dict: Any, strict: bool, assign: bool) -> Any:
-    flat = _settings_of(model).state_dict_type is StateDictType.LOCAL_STATE_DICT
-    if options := _torch.running_options("_load_model_state_dict"):
-        # torch's `set_state_dict` puts the model's own parameters in place of any that it was not given,
-        flat, state_dict = False, copy.copy(state_dict)
-        for key in [key for key, value in state_dict.items() if torch.is_tensor(value) and handle_of(value)]:
-            del state_dict[key]
-        names = Names(model)
-        # and broadcasts no weight that lies in a flat parameter.
-        if options.broadcast_from_rank0 and not all(handle.use_orig_params for handle in names.handles):
-            state_dict = scattering.model_state(names, state_dict)
-    return loading.load_state_dict(model, state_dict, strict, assign, flat)
-
-
 def _names(model: nn.Module, optim: Optimizer | None, group: dist.ProcessGroup | None) -> Names:
+    raw_state.prepare(optim)
     names = Names(model, optim)
     if group is not None:
         given = set(dist.get_process_group_ranks(group))
@@ -279,7 +243,7 @@ def _gather(
 ) -> dict[str, Any]:
     names, groups = _names(model, optim, group), optimizer.param_groups(model, optim_input, optim)
     raw = optim.state_dict() if raw is None else raw
-    return optimizer.named_state(names, groups, raw, settings.form_for(config, names.units))
+    return optimizer.named_state(names, groups, raw, settings.form_for(config, model))
 
 
 def _to_load(

@@ -5,7 +5,7 @@ The wrapper imports this module, so it imports neither library until one of thei
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from .._features.summon import WHOLE_ELSEWHERE
 from .._runtime import call as methods
 from .._runtime.unit import UnitModule, modules_in
 from ..checkpoint import ranks
+from ..errors import ShardedError
 from .plain_view import PlainView, overriding
 
 Method = Callable[..., Any]
@@ -107,6 +108,47 @@ def _count(wrapper: UnitModule, method: Method, /, *args: Any, **kwargs: Any) ->
     """Counts are those of the whole model, and need no other rank."""
     with PlainView(wrapper, method.__name__):
         return method(*args, **kwargs)
+
+
+def guarding_names(wrapper: UnitModule, children: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The wrapper's `named_children`, which refuses code that builds the parameters' names from them.
+
+    transformers' `get_parameter_names`, which is widely copied, chooses weights to decay so. It cannot be
+    given the right names: it puts a dot after each child's, and activation checkpointing must find the
+    wrapped module as a child. It is known by formatting that name and then listing `_parameters`.
+    """
+    for name, child in children:
+        yield (level := _Level(name)), child
+        if level.was_formatted:
+            vars(wrapper)["_parameters"] = refusal = _NamesRefused(wrapper._parameters.items())
+            refusal.wrapper = wrapper
+
+
+class _Level(str):
+    was_formatted = False
+
+    def __format__(self, spec: str) -> str:
+        self.was_formatted = True
+        return super().__format__(spec)
+
+
+class _NamesRefused(dict[str, Any]):
+    """Stands for a wrapper's `_parameters` until they are next read."""
+
+    wrapper: UnitModule
+
+    def items(self) -> Any:
+        vars(self.wrapper)["_parameters"] = dict(super().items())
+        return super().items()
+
+    def keys(self) -> Any:
+        self.items()
+        raise ShardedError(
+            "get_parameter_names would give names that no parameter of a wrapped model has, and so none "
+            "would get weight decay. Call it before wrapping: the names stay the same."
+        )
+
+    __iter__ = keys
 
 
 _ADAPTED: dict[str, Method] = {

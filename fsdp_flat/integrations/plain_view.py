@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from .._comm.outcomes import together
-from .._features.summon import resting_handles, whole_tensors
+from .._features.summon import resting_handles
 from .._runtime.unit import WRAPPED, units_in
 from .._storage.flat_param import FlatParamHandle
 from .._storage.tensor_parallel import blocks_of
 from ..checkpoint import ranks
 from ..checkpoint.model import showing
+from ..checkpoint.values import Form, Kind, export
 
 _WRAPPED_NAMES = (WRAPPED, "_checkpoint_wrapped_module", "_orig_mod")
 
@@ -92,9 +93,8 @@ class PlainView(contextlib.ExitStack):
             pieces, bindings = self.pieces[handle], handle.bindings()
             assert bindings is not None
             action = f"gathered {handle.label} for {self._call}"
-            wholes = whole_tensors(
-                handle, pieces, pieces[0].dtype, action, torch.device("cpu") if keep else None
-            )
+            with torch.inference_mode(False):
+                wholes = export(handle, pieces, pieces[0].dtype, Form(Kind.WHOLE, True, keep), action)
             for index in indices:
                 if (whole := wholes[index]) is not None:
                     shown[index] = nn.Parameter(whole, shown[index].requires_grad)

@@ -18,6 +18,7 @@ from .._patches.steps import after_gradients
 from .._runtime.runtime import RUNTIME
 from .._runtime.unit import handles_of, units_in
 from .._storage.flat_param import FlatParamHandle, handle_of, params_of
+from ..checkpoint import raw_state
 from .whole import WholeOptimizer
 
 #: The values in `param_groups`, by the group's number and the key.
@@ -52,6 +53,7 @@ class StepInBackward:
         if isinstance(optimizer, WholeOptimizer):
             raise TypeError("step_in_backward needs an elementwise optimizer, not a WholeOptimizer.")
         params = params_of(optimizer)
+        raw_state.prepare(optimizer)
         check_fit(optimizer, params, (), {})
         theirs = set(map(handle_of, params))
         self._handles = [handle for handle in handles_of(units_in(model)) if handle in theirs]

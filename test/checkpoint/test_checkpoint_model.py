@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from checkpointing import other, through_a_file, trained, trained_plain
+from checkpointing import assert_same_snapshot, other, snapshot, through_a_file, train, trained, trained_plain
 from common import (
+    STRATEGIES,
     TRANSPORTS,
     WIDTH,
     Block,
@@ -18,6 +19,7 @@ from common import (
     TiedNet,
     assert_same_params,
     batch,
+    both_modes,
     pair,
     seeded,
     shard,
@@ -26,6 +28,7 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed._state_dict_utils import _gather_state_dict
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
@@ -95,8 +98,7 @@ def test_keys_of_a_local_state_dict():
 @distributed(world_size=3)
 def test_sharded_values():
     plain, model = pair(use_orig_params=True)
-    with FSDP.state_dict_type(model, SHARDED):
-        value = model.state_dict()["blocks.0.up.weight"]
+    value = fsdp_flat.get_model_state_dict(model)["blocks.0.up.weight"]
     whole = plain.blocks[0].up.weight.detach()
     assert value.shape == whole.shape
     assert value.to_local().data_ptr() == model.blocks[0].up.weight.data_ptr()
@@ -104,6 +106,105 @@ def test_sharded_values():
     for use in value.sum, lambda: value + whole, lambda: whole.copy_(value), lambda: value[0]:
         with pytest.raises(ShardedError, match="full_tensor"):
             use()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@distributed(world_size=3)
+def test_a_sharded_state_dict_is_a_snapshot(transport):
+    for orig, strategy in itertools.product([False, True], STRATEGIES[::2]):
+        model, optimizer = trained(
+            MixedNet, use_orig_params=orig, transport=transport, sharding_strategy=strategy
+        )
+        want = snapshot(model, optimizer)
+        with FSDP.state_dict_type(model, SHARDED):
+            kept = model.state_dict(), FSDP.optim_state_dict(model, optimizer)
+            train(model, optimizer)[0].offset.add_(1)
+            model.load_state_dict(kept[0])
+            FSDP.optim_state_dict_to_load(model, optimizer, kept[1], load_directly=True)
+        assert_same_snapshot(snapshot(model, optimizer), want)
+
+
+@distributed(world_size=4)
+def test_a_sharded_state_dict_holds_sharded_tensors_as_fsdp1s_does():
+    plain, model = pair(MixedNet)
+    with FSDP.state_dict_type(model, SHARDED):
+        state = model.state_dict()
+    assert_close(_gather_state_dict(state), dict(plain.state_dict()), rtol=0, atol=0)
+    value, whole = state["head.weight"], plain.head.weight.detach()  # three rows, so the last rank has none
+    found = [(shard.metadata.shard_offsets, shard.tensor) for shard in value.local_shards()]
+    assert_close(found, [([at, 0], row) for at, row in enumerate(whole.split(1)) if at == dist.get_rank()])
+    assert_close((2 * value.double().cpu()).full_tensor(), 2 * whole.double())
+    gathered = None if dist.get_rank() else torch.empty_like(whole)
+    value.gather(0, gathered)
+    assert_close(gathered, None if dist.get_rank() else whole)
+
+
+PARTS = ["", "head", "blocks", "blocks.1", "blocks.1.up"]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@distributed
+def test_any_module_saves_and_loads_as_in_the_plain_model(transport):
+    for orig, steps in itertools.product([False, True], [0, 3]):
+        plain, model = pair(TiedNet, use_orig_params=orig, transport=transport)
+        for each in plain, model:
+            train(each, torch.optim.SGD(each.parameters(), lr=0.1), range(steps))
+        for number, name in enumerate(PARTS):
+            theirs, ours = plain.get_submodule(name), model.module.get_submodule(name)
+            assert list(ours.state_dict()) == list(theirs.state_dict())
+            assert_close(ours.state_dict(prefix="a."), theirs.state_dict(prefix="a."))
+            new = {key: value.flip(0) + number for key, value in theirs.state_dict().items()}
+            assert ours.load_state_dict(new) == theirs.load_state_dict(new)
+            assert_same_params(model, plain)
+        assert_close(model(batch()), plain(batch()))
+
+
+@both_modes
+@distributed
+def test_an_inner_module_follows_the_form_of_its_unit(use_orig_params):
+    plain, model = pair(use_orig_params=use_orig_params)
+    for form, part in itertools.product([SHARDED, LOCAL], [model.head, model.module]):
+        with FSDP.state_dict_type(model, form):
+            kept = through_a_file(part.state_dict())
+            assert all(isinstance(value, fsdp_flat.PieceTensor) for value in kept.values())
+            model.head.load_state_dict(nn.Linear(WIDTH, 3).state_dict())
+            part.load_state_dict(kept)
+        assert_same_params(model, plain, rtol=0, atol=0)
+    with FSDP.state_dict_type(model, FULL, FullStateDictConfig(rank0_only=True)):
+        assert_close(dict(model.head.state_dict()), {} if dist.get_rank() else dict(plain.head.state_dict()))
+    assert_close(fsdp_flat.get_model_state_dict(model.module)["head.bias"].full_tensor(), plain.head.bias)
+
+
+@both_modes
+@distributed
+def test_failures_in_an_inner_module_change_nothing(use_orig_params):
+    def fail(*_):
+        raise KeyError
+
+    plain, model = pair(use_orig_params=use_orig_params)
+    with model.head.register_state_dict_post_hook(fail), pytest.raises(KeyError):
+        model.head.state_dict()
+    with pytest.raises(RuntimeError, match=r'Missing key.*"bias"'):
+        model.head.load_state_dict(nn.Linear(WIDTH, 3, bias=dist.get_rank() == 0).state_dict())
+    with pytest.raises(ShardedError, match="reached past"):
+        nn.Module.state_dict(model.head)
+    with pytest.raises(ShardedError, match="reached past"):
+        model.head._load_from_state_dict(plain.head.state_dict(), "", {}, True, [], [], [])
+    assert_close(model(batch()), plain(batch()))
+
+
+@distributed
+def test_a_modules_own_state_dict_attribute_and_copies_of_it_still_work():
+    net = seeded()
+    everything = net.stem.state_dict
+    net.stem.state_dict = lambda **kwargs: everything(**{**kwargs, "prefix": "first."})
+    model = shard(net, use_orig_params=True)
+    assert_close(model.stem.state_dict(), seeded().stem.state_dict(prefix="first."))
+    with FSDP.summon_full_params(model):
+        copied = copy.deepcopy(model.head)
+    if dist.get_rank():
+        copied.load_state_dict(copied.state_dict())
+        assert_close(copied.state_dict(), seeded().head.state_dict())
 
 
 @distributed(world_size=4)

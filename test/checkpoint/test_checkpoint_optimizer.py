@@ -1,5 +1,6 @@
 """Optimizer state dicts, against the plain model's optimizer."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -295,7 +296,9 @@ def test_an_optimizer_that_loads_without_its_base_class():
         def load_state_dict(self, state_dict):
             params = self.param_groups[0]["params"]
             state = {params[key]: each for key, each in copy.deepcopy(state_dict["state"]).items()}
-            self.__setstate__({"state": state, "param_groups": self.param_groups})
+            self.__setstate__(
+                {"state": collections.defaultdict(dict, state), "param_groups": self.param_groups}
+            )
 
     for orig in False, True:
         first, second = (

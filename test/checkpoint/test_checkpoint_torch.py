@@ -199,11 +199,26 @@ def test_keys_that_only_one_rank_has_are_refused():
 
 
 @distributed
-def test_torchs_family_refuses_flat_parameters():
+def test_torchs_family_saves_flat_parameters_but_refuses_to_load_their_optimizer():
+    pair = trained(Net)
+    weights, state = theirs.get_state_dict(*pair)
+    with pytest.raises(RuntimeError, match="Missing optimizer state for parameter '_flat_param'"):
+        theirs.set_optimizer_state_dict(*pair, state)
     with pytest.raises(ShardedError, match=r"fsdp_flat\.checkpoint"):
-        theirs.get_state_dict(*trained(Net))
-    with pytest.raises(ShardedError, match="are frozen"):
+        theirs.set_optimizer_state_dict(*pair, state, options=StateDictOptions(strict=False))
+    with pytest.raises(KeyError, match="_flat_param"):
         theirs.get_model_state_dict(shard(MixedNet()), options=StateDictOptions(ignore_frozen_params=True))
+    second = fresh(Net)
+    ours.set_state_dict(*second, model_state_dict=weights, optim_state_dict=state)
+    assert_resumes(pair, second)
+
+
+@distributed
+def test_torchs_function_leaves_out_frozen_parameters_on_the_first_rank():
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True)
+    want = theirs.get_model_state_dict(seeded(MixedNet), options=options)
+    got = theirs.get_model_state_dict(shard(seeded(MixedNet), use_orig_params=True), options=options)
+    assert_close(got, want)
 
 
 @pytest.mark.parametrize("orig", [False, True])
@@ -282,15 +297,13 @@ def test_the_safetensors_writer_is_right_or_refused(tmp_path):
         shard(seeded()),
         functools.partial(dcp.HuggingFaceStorageWriter, save_distributed=True, enable_consolidation=True),
     )
-    with (
-        FSDP.state_dict_type(model, SHARDED),
-        pytest.raises(dcp.CheckpointException, match="_use_dtensor=True"),
-    ):
-        dcp.save(model.state_dict(), storage_writer=writer(str(tmp_path / "pieces")))
-    with FSDP.state_dict_type(model, SHARDED, ShardedStateDictConfig(_use_dtensor=True)):
-        dcp.save(model.state_dict(), storage_writer=writer(str(tmp_path / "rows")))
-    files = (safetensors.load_file(path).items() for path in (tmp_path / "rows").glob("*.safetensors"))
-    assert_close(dict(itertools.chain(*files)), dict(seeded().state_dict()), rtol=0, atol=0)
+    with pytest.raises(dcp.CheckpointException, match="SHARDED_STATE_DICT"):
+        dcp.save(ours.get_model_state_dict(model), storage_writer=writer(str(tmp_path / "pieces")))
+    for name, config in ("rows", None), ("dtensors", ShardedStateDictConfig(_use_dtensor=True)):
+        with FSDP.state_dict_type(model, SHARDED, config):
+            dcp.save(model.state_dict(), storage_writer=writer(str(tmp_path / name)))
+        files = (safetensors.load_file(path).items() for path in (tmp_path / name).glob("*.safetensors"))
+        assert_close(dict(itertools.chain(*files)), dict(seeded().state_dict()), rtol=0, atol=0)
     second = shard(other(Net))
     weights = ours.get_model_state_dict(second)
     dcp.load(weights, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path / "rows")))

@@ -79,13 +79,13 @@ def test_frozen_weights_get_no_gradient_and_no_reduction():
 
 @distributed(world_size=2)
 def test_saving_gathers_only_the_adapter(tmp_path, monkeypatch):
-    gathered, gather = [], plain_view.whole_tensors
+    gathered, gather = [], plain_view.export
 
     def spy(handle, *args):
         gathered.extend(handle.names)
         return gather(handle, *args)
 
-    monkeypatch.setattr(plain_view, "whole_tensors", spy)
+    monkeypatch.setattr(plain_view, "export", spy)
     FSDP(lora(llama()), auto_wrap_policy="auto").save_pretrained(tmp_path)
     assert sorted(gathered) == sorted(name for name, _ in lora(llama()).named_parameters() if "lora_" in name)
 

@@ -161,3 +161,7 @@ def test_names_for_weight_decay_are_right_before_wrapping_and_refused_after():
     assert {name for name, _ in model.named_parameters()} <= set(names)
     with pytest.raises(ShardedError, match="Call it before wrapping"):
         get_parameter_names(model, [])
+    paths = [f"model.{name}" for name, _ in model.named_children()]  # which other tools may still build
+    assert paths == ["model._fsdp_wrapped_module"]
+    assert {name for name, _ in model.named_parameters()} <= set(names)
+    assert "forward" in dir(model)

@@ -38,9 +38,6 @@ from fsdp_flat.testing import distributed
         lambda model: model.module(batch()),
         lambda model: model.blocks[0].module(batch()),
         lambda model: model.blocks[0].up(batch()),
-        lambda model: model.head.state_dict(),
-        lambda model: model.module.state_dict(),
-        lambda model: model.head.load_state_dict(nn.Linear(WIDTH, 3).state_dict()),
     ],
 )
 @distributed
