@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Options:
 
     @classmethod
     def resolve(cls, given: dict[str, Any]) -> "Options":
-        """Check the constructor's arguments. Every error names the argument."""
+        """Check the constructor's arguments, apart from its groups. Every error names the argument."""
         given = dict(given)
         for name in _FLAGS:
             if given[name] not in (True, False, None):
@@ -59,7 +59,6 @@ class Options:
         given["transport"] = _transport(given["transport"])
         options = cls(**given, full_precision_in_eval=os.environ.get("FSDP_USE_FULL_PREC_IN_EVAL") == "1")
         _check_precision(options.mixed_precision)
-        options._check_groups()
         return options
 
     @property
@@ -70,12 +69,26 @@ class Options:
     def reshards_after_forward(self) -> bool:
         return self.sharding_strategy in RESHARDING
 
+    def for_unit(self, arguments: dict[str, Any], given: dict[str, Any], full_precision: bool) -> "Options":
+        """The options of an inner unit, for which a policy has `given` its version of these `arguments`."""
+        if unknown := given.keys() - arguments.keys():
+            raise TypeError(
+                f"auto_wrap_policy cannot set {sorted(unknown)} for a unit, only {sorted(arguments)}."
+            )
+        options = (
+            self if all(given[key] is value for key, value in arguments.items()) else self.resolve(given)
+        )
+        if full_precision:
+            return replace(options, mixed_precision=MixedPrecision(), precision_island=True)
+        return options
+
     def shared(self) -> dict[str, object]:
         """The options that all ranks must give alike."""
         local = ("process_group", "device_mesh", "device_id", "param_init_fn")
         return {name: value for name, value in vars(self).items() if name not in local}
 
-    def _check_groups(self) -> None:
+    def check_groups(self) -> None:
+        """The one check that needs ranks, and that a plan therefore leaves out."""
         group, mesh, strategy = self.process_group, self.device_mesh, self.sharding_strategy.name
         if group is None and not dist.is_initialized():
             raise ValueError(

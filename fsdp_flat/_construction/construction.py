@@ -23,7 +23,6 @@ from .._runtime.precision import Buffers
 from .._runtime.runtime import RUNTIME
 from .._runtime.unit import Unit, UnitModule, units_in
 from .._storage.flat_param import FlatParamHandle, handle_of, layout_for
-from ..api import MixedPrecision
 from . import checks, materialize, tensor_parallel
 from .comparison import compare_ranks
 from .selection import full_precision_classes, select_units
@@ -74,6 +73,7 @@ def _planned(
     """Make all checks that need no other rank. Inside the context, `DTensor`s have plain stand-ins."""
     checks.check_module(module, policy, ignored[0])
     root_options = Options.resolve(arguments)
+    root_options.check_groups()
     inner = units_in(module)
     checks.check_inner_units(inner)
     for unit in inner:  # what an inner unit ignores stays ignored
@@ -180,16 +180,8 @@ def _select(
     exempt = full_precision_classes(root.mixed_precision)
     selected = {}
     for unit, given in select_units(module, policy, *ignored, arguments, always=exempt).items():
-        if unknown := given.keys() - arguments.keys():
-            raise TypeError(
-                f"auto_wrap_policy cannot set {sorted(unknown)} for a unit, only {sorted(arguments)}."
-            )
-        options = (
-            root if all(given[key] is value for key, value in arguments.items()) else Options.resolve(given)
-        )
-        if isinstance(unit, exempt):
-            options = dataclasses.replace(options, mixed_precision=MixedPrecision(), precision_island=True)
-        selected[unit] = options
+        selected[unit] = root.for_unit(arguments, given, full_precision=isinstance(unit, exempt))
+        selected[unit].check_groups()
     return selected
 
 

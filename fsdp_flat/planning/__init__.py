@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._comm import TRANSPORTS
 from .._comm.options import resolve_ignored
 from ..api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from .estimate import Cluster, Estimate, estimate
@@ -58,18 +57,18 @@ def plan(
     _check_count("ranks_per_host", ranks_per_host)
     if world_size % ranks_per_host:
         raise ValueError(f"ranks_per_host={ranks_per_host} does not divide world_size={world_size}.")
-    if transport not in TRANSPORTS:
-        raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}.")
-    cluster = Cluster(world_size, ranks_per_host, torch.device(device).type, transport)
-    arguments = {
-        "sharding_strategy": None,
+    arguments: dict[str, Any] = {
+        **dict.fromkeys(("process_group", "device_mesh", "device_id", "param_init_fn")),
+        **dict.fromkeys(("sharding_strategy", "sync_module_states", "use_orig_params")),
         "mixed_precision": mixed_precision,
         "cpu_offload": cpu_offload,
         "backward_prefetch": backward_prefetch,
         "forward_prefetch": forward_prefetch,
         "limit_all_gathers": limit_all_gathers,
+        "transport": transport,
     }
     units = find_units(model, auto_wrap_policy, arguments, resolve_ignored(ignored_modules, ignored_states))
+    cluster = Cluster(world_size, ranks_per_host, torch.device(device).type)
     copies = _state_copies(optimizer)
     # On one host, or with one rank on each, hybrid sharding is one of the other strategies.
     hybrid = 1 < ranks_per_host < world_size
@@ -92,10 +91,13 @@ def _state_copies(optimizer: Callable[..., torch.optim.Optimizer] | None) -> flo
         return 0
     if not callable(optimizer):
         raise TypeError(f"optimizer must be a class such as torch.optim.AdamW, not {optimizer!r}.")
-    param = nn.Parameter(torch.eye(16, dtype=torch.float32, device="cpu"))
-    param.grad = torch.ones_like(param)
-    stepped = optimizer([param])
-    stepped.step()
+    with torch.device(
+        "cpu"
+    ):  # under the caller's meta device, the optimizer's step count would be unreadable
+        param = nn.Parameter(torch.eye(16, dtype=torch.float32))
+        param.grad = torch.ones_like(param)
+        stepped = optimizer([param])
+        stepped.step()
     # Smaller tensors, such as Adafactor's rows and columns, are next to nothing for a real matrix.
     state = [value for value in stepped.state[param].values() if isinstance(value, torch.Tensor)]
     return sum(value.nbytes for value in state if value.numel() >= param.numel()) / param.nbytes

@@ -1,19 +1,19 @@
 """One strategy's memory and traffic, from a dry run of some steps against the runtime's own pool."""
 
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from .._comm import choose_transport
-from .._comm.options import HYBRID, RESHARDING
+from .._comm.options import Options
 from .._comm.pool import Buffer, Pool
 from .._comm.transports.p2p import P2PTransport
 from .._comm.transports.shm import ONE_SLOT_BYTES
-from ..api import BackwardPrefetch, ShardingStrategy
-from .units import Flat, Node, Settings
+from .._runtime.schedule import Schedule, ScheduledCall, Step, forward_lookahead, stays_for_backward
+from ..api import ShardingStrategy
+from .units import Flat, Node
 
 
 @dataclass(frozen=True)
@@ -21,22 +21,20 @@ class Cluster:
     world_size: int
     ranks_per_host: int
     device: str
-    #: As asked for, so perhaps `"auto"`.
-    transport: str
 
-    def shard_ranks(self, strategy: ShardingStrategy) -> int:
-        if strategy is ShardingStrategy.NO_SHARD:
+    def shard_ranks(self, options: Options) -> int:
+        if options.sharding_strategy is ShardingStrategy.NO_SHARD:
             return 1
-        return self.ranks_per_host if strategy in HYBRID else self.world_size
+        return self.ranks_per_host if options.hybrid else self.world_size
 
-    def transport_for(self, ranks: int) -> str:
-        """What the wrapper would choose for a shard group of this size."""
-        if self.device != "cpu" and self.transport in ("shm", "p2p"):
-            raise ValueError(f"transport={self.transport!r} is for the CPU, but device is {self.device!r}.")
+    def transport_for(self, options: Options) -> str:
+        """What the wrapper would choose."""
+        name, ranks = options.transport, self.shard_ranks(options)
+        if self.device != "cpu" and name in ("shm", "p2p"):
+            raise ValueError(f"transport={name!r} is for the CPU, but device is {self.device!r}.")
         apart = ranks > self.ranks_per_host
         obstacle = "it needs all ranks on one host, and ranks_per_host is less" if apart else None
-        name = self.transport if ranks > 1 else "auto"
-        return choose_transport(name, ranks, self.device, True, lambda: obstacle)
+        return choose_transport(name if ranks > 1 else "auto", ranks, self.device, True, lambda: obstacle)
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Estimate:
 
 @dataclass(eq=False)
 class _Handle:
-    """The sizes of a flat parameter under one strategy, and its state in the dry run."""
+    """The sizes of a flat parameter under one strategy."""
 
     ranks: int
     replicas: int
@@ -82,38 +80,53 @@ class _Handle:
     grad: int
     #: What a tied weight adds in backward: a second gradient, and the sum of the two.
     summing: int
-    holders: int = 0
-    gathered: list[Buffer] | None = None
+    lookahead: int
 
     @classmethod
-    def of(cls, flat: Flat, strategy: ShardingStrategy, cluster: Cluster) -> "_Handle":
-        ranks, precision = cluster.shard_ranks(flat.settings.strategy or strategy), flat.settings.precision
-        low, numel = precision.param_dtype, flat.layout(ranks).shard_numel
+    def of(cls, flat: Flat, unit: Node, options: Options, cluster: Cluster) -> "_Handle":
+        ranks, transport = cluster.shard_ranks(options), cluster.transport_for(options)
+        precision, numel = options.mixed_precision, unit.layout(flat, ranks).shard_numel
+        low, stored = precision.param_dtype, numel * flat.itemsize()
         return cls(
             ranks,
             cluster.world_size // ranks,
-            cluster.transport_for(ranks),
-            flat.settings.offloaded,
+            transport,
+            options.cpu_offload.offload_params,
             flat.params[0].requires_grad,
-            stored=numel * flat.itemsize(),
+            stored=stored,
             computed=numel * flat.itemsize(low),
             reduced=numel * flat.itemsize(precision.reduce_dtype, low),
             grad=numel * flat.itemsize(low if precision.keep_low_precision_grads else None),
             summing=2 * flat.tied * flat.itemsize(low),
+            lookahead=P2PTransport.lookahead(stored) if transport == "p2p" else 1,
         )
 
-    @property
-    def lookahead(self) -> int:
-        return P2PTransport.lookahead(self.stored) if self.transport == "p2p" else 1
+
+_Call = ScheduledCall[_Handle]
 
 
 def estimate(
     model: nn.Module, units: list[Node], strategy: ShardingStrategy, cluster: Cluster, state_copies: float
 ) -> Estimate:
-    handles = {flat: _Handle.of(flat, strategy, cluster) for unit in units for flat in unit.own}
-    run = _DryRun(units[0], handles, strategy, cluster.device == "cpu")
+    options = {
+        unit: unit.options if unit.own_strategy else replace(unit.options, sharding_strategy=strategy)
+        for unit in units
+    }
+    handles = {flat: _Handle.of(flat, unit, options[unit], cluster) for unit in units for flat in unit.own}
+    schedule: Schedule[_Call] = Schedule()
+
+    def record(unit: Node) -> None:
+        needed = [handles[flat] for flat in unit.flats]
+        call = schedule.begin(_Call(options[unit], needed, [each for each in needed if each.trains]))
+        call.needs_weights = bool(needed)  # gradients are taken to pass through frozen units
+        for child in unit.children:
+            record(child)
+        schedule.end(call)
+
+    record(units[0])
+    run = _Costs(cluster.device == "cpu")
     for step in range(3):  # the pool settles once prefetching has begun, which takes a step
-        run.step(prefetch_forward=step > 0)
+        run.step(schedule, prefetch_forward=step > 0)
 
     sharded = {id(param) for flat in handles for param in flat.params}
     ignored = [param for param in model.parameters() if id(param) not in sharded]
@@ -121,7 +134,7 @@ def estimate(
     trained = [handle for handle in handles.values() if handle.trains]
     offloaded = [handle for handle in handles.values() if handle.offloaded and cluster.device != "cpu"]
     return Estimate(
-        cluster.transport_for(cluster.shard_ranks(strategy)),
+        cluster.transport_for(options[units[0]]),
         parameters=sum(handle.stored for handle in handles.values()) + sum(param.nbytes for param in ignored),
         gradients=sum(handle.grad for handle in trained) + ignored_grads,
         optimizer_state=round(state_copies * (sum(handle.stored for handle in trained) + ignored_grads)),
@@ -145,98 +158,69 @@ def _shared_buffers(handles: list[_Handle]) -> int:
     return nbytes
 
 
-class _DryRun:
-    """Takes and gives back buffers as a step does, when each unit is called once and in order.
+class _Costs:
+    """Takes and gives back buffers, and counts bytes, as the schedule has a step do.
 
     That small units are reduced in batches is left out, as a batch is too small to matter.
     """
 
-    def __init__(
-        self, root: Node, handles: dict[Flat, _Handle], strategy: ShardingStrategy, on_cpu: bool
-    ) -> None:
-        self._root, self._handles, self._strategy, self._on_cpu = root, handles, strategy, on_cpu
+    def __init__(self, on_cpu: bool) -> None:
+        self._on_cpu = on_cpu
         self._pool = Pool(torch.device("cpu"))
         self._pool.device = torch.device("meta")
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._gathered: dict[_Handle, list[Buffer]] = {}
+        self._running: list[_Call] = []
         self._reductions: list[list[list[Buffer]]] = []  # for each, the buffers that its stages give back
         self.traffic = self.whole_gradients = 0
 
     def held(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
 
-    def step(self, prefetch_forward: bool) -> None:
+    def step(self, schedule: Schedule[_Call], prefetch_forward: bool) -> None:
         self.traffic = 0
-        tape = list(self._calls(self._root))
-        first_call: dict[_Handle, int] = {}  # which reduces, for all that use the handle
-        for at, (unit, begins) in enumerate(tape):
-            if begins:
-                first_call.update({each: at for each in self._of(unit) if each not in first_call})
-                self._enter(unit)
-                if prefetch_forward:
-                    self._prefetch(unit, tape[at + 1 :], True, unit.settings.further_ahead)
-            else:
-                self._leave(unit, reshard=unit is not self._root and self._reshards(unit.settings))
-        awake = 0
-        for at in reversed(range(len(tape))):
-            unit, begins = tape[at]
-            trained = [handle for handle in self._of(unit) if handle.trains]
-            whole = sum(handle.computed * handle.ranks for handle in trained)
-            if begins:
-                summing = max((handle.summing for handle in trained), default=0)
-                self.whole_gradients = max(self.whole_gradients, awake + summing)
-                awake -= whole
-                self._leave(unit, reshard=True)
-                for handle in trained:
-                    if first_call[handle] == at:
-                        self._reduce(handle)
-            else:
-                awake += whole
-                self._enter(unit)
-            moment = BackwardPrefetch.BACKWARD_POST if begins else BackwardPrefetch.BACKWARD_PRE
-            if unit.settings.backward_prefetch is moment:
-                self._prefetch(unit, tape[:at][::-1], False, 0)
+        coming = [call for at, call in enumerate(schedule.events) if at == call.began and call.handles]
+        for at, call in enumerate(schedule.events):
+            if at == call.ended:
+                self._leave(call, release=not stays_for_backward(call.options, outermost=not call.began))
+                continue
+            self._running.append(call)
+            if call.handles:
+                for each in coming[: 1 + prefetch_forward * forward_lookahead(call.options, call.handles)]:
+                    self._gather(each)
+                del coming[0]
+        for at in reversed(range(len(schedule.events))):
+            for step, call in schedule.backward_steps(at):
+                if step is Step.RETIRE:
+                    self._retire(call)
+                    continue
+                self._running += [call] if step is Step.WAKE else []
+                self._gather(call)
         while self._reductions:
             self._advance()
 
-    def _calls(self, unit: Node) -> Iterator[tuple[Node, bool]]:
-        """Each call twice: where it begins (True) and where it ends."""
-        yield unit, True
-        for child in unit.children:
-            yield from self._calls(child)
-        yield unit, False
+    def _gather(self, call: _Call) -> None:
+        for handle in call.handles:
+            if handle not in self._gathered:
+                in_place = handle.transport == "shm" or (
+                    handle.transport == "local" and handle.computed == handle.stored and not handle.offloaded
+                )
+                self._gathered[handle] = [] if in_place else [self._take(handle.computed * handle.ranks)]
+                self.traffic += 0 if in_place else handle.computed * (handle.ranks - 1)
 
-    def _of(self, unit: Node) -> list[_Handle]:
-        return [self._handles[flat] for flat in unit.flats]
+    def _leave(self, call: _Call, release: bool) -> None:
+        self._running = [each for each in self._running if each is not call]
+        for handle in call.handles:
+            if release and not any(handle in each.handles for each in self._running):
+                self._give(self._gathered.pop(handle))
 
-    def _reshards(self, settings: Settings) -> bool:
-        return (settings.strategy or self._strategy) in RESHARDING
-
-    def _enter(self, unit: Node) -> None:
-        for handle in self._of(unit):
-            handle.holders += 1
-            self._gather(handle)
-
-    def _leave(self, unit: Node, reshard: bool) -> None:
-        for handle in self._of(unit):
-            handle.holders -= 1
-            if reshard and not handle.holders and handle.gathered is not None:
-                self._give(handle.gathered)
-                handle.gathered = None
-
-    def _prefetch(self, unit: Node, events: list[tuple[Node, bool]], begins: bool, more: int) -> None:
-        count = min((handle.lookahead + more for handle in self._of(unit)), default=0)
-        coming = (each for each, flag in events if flag is begins and each.flats)
-        for _, each in zip(range(count), coming, strict=False):
-            for handle in self._of(each):
-                self._gather(handle)
-
-    def _gather(self, handle: _Handle) -> None:
-        if handle.gathered is None:
-            in_place = handle.transport == "shm" or (
-                handle.transport == "local" and handle.computed == handle.stored and not handle.offloaded
-            )
-            handle.gathered = [] if in_place else [self._take(handle.computed * handle.ranks)]
-            self.traffic += 0 if in_place else handle.computed * (handle.ranks - 1)
+    def _retire(self, call: _Call) -> None:
+        whole = sum(handle.computed * handle.ranks for each in self._running for handle in each.trained)
+        summing = max((handle.summing for handle in call.trained), default=0)
+        self.whole_gradients = max(self.whole_gradients, whole + summing)
+        self._leave(call, release=True)
+        for handle in call.reduces:
+            self._reduce(handle)
 
     def _reduce(self, handle: _Handle) -> None:
         shard, others = handle.reduced, handle.reduced * (handle.ranks - 1)

@@ -27,7 +27,7 @@ class PlannedUnit:
             node.kind,
             sum(param.numel() for param in params),
             sum(param.numel() for param in params if param.requires_grad),
-            sum(flat.layout(world_size).padding for flat in node.own),
+            sum(node.layout(flat, world_size).padding for flat in node.own),
         )
 
 

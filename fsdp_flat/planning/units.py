@@ -7,37 +7,11 @@ import torch
 from torch import nn
 
 from .._base.layout import Layout
+from .._comm.options import Options
 from .._construction.selection import full_precision_classes, select_units
 from .._construction.survey import Claim, named_modules, survey
 from .._runtime.unit import wrappers_in
 from .._storage.flat_param import layout_for
-from ..api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy, expect
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options of a unit that bear on memory or traffic."""
-
-    #: Set if the policy gives the unit a strategy of its own.
-    strategy: ShardingStrategy | None
-    precision: MixedPrecision
-    offloaded: bool
-    backward_prefetch: BackwardPrefetch | None
-    #: How many units more than the least are gathered ahead in forward.
-    further_ahead: int
-
-    @classmethod
-    def of(cls, given: dict[str, Any]) -> "Settings":
-        def get(name: str, kind: type) -> Any:
-            return None if given[name] is None else expect(name, given[name], kind)
-
-        return cls(
-            get("sharding_strategy", ShardingStrategy),
-            get("mixed_precision", MixedPrecision) or MixedPrecision(),
-            (get("cpu_offload", CPUOffload) or CPUOffload()).offload_params,
-            get("backward_prefetch", BackwardPrefetch),
-            bool(given["forward_prefetch"]) + (not given["limit_all_gathers"]),
-        )
 
 
 @dataclass(eq=False)
@@ -45,17 +19,13 @@ class Flat:
     """A flat parameter, before it is cut for any number of ranks."""
 
     params: list[nn.Parameter]
-    settings: Settings
     #: The elements of the largest parameter that several modules share.
     tied: int
 
     @classmethod
-    def of(cls, claims: list[Claim], settings: Settings) -> "Flat":
+    def of(cls, claims: list[Claim]) -> "Flat":
         tied = max((claim.param.numel() for claim in claims if len(claim.slots) > 1), default=0)
-        return cls([claim.param for claim in claims], settings, tied)
-
-    def layout(self, world_size: int) -> Layout:
-        return layout_for(self.params, world_size, self.settings.precision.param_dtype)
+        return cls([claim.param for claim in claims], tied)
 
     def itemsize(self, *wanted: torch.dtype | None) -> int:
         """The bytes of an element in the first dtype that is set, or else in its own."""
@@ -69,11 +39,16 @@ class Node:
 
     name: str
     kind: str
-    settings: Settings
+    options: Options
+    #: Whether the policy has given it a strategy, which then holds whatever the model's is.
+    own_strategy: bool
     own: list[Flat]
     #: What a call needs: its own flat parameters, and those that hold a weight tied to one here.
     flats: list[Flat] = field(default_factory=list)
     children: list["Node"] = field(default_factory=list)
+
+    def layout(self, flat: Flat, world_size: int) -> Layout:
+        return layout_for(flat.params, world_size, self.options.mixed_precision.param_dtype)
 
 
 def find_units(
@@ -90,17 +65,21 @@ def find_units(
     for name, param in model.named_parameters():
         if isinstance(param, nn.parameter.UninitializedParameter):
             raise ValueError(f"`{name}` belongs to a lazy module. Run one forward before planning.")
-    exempt = full_precision_classes(Settings.of(arguments).precision)
+    root = Options.resolve(arguments)
+    exempt = full_precision_classes(root.mixed_precision)
     selected = {} if policy is None else select_units(model, policy, *ignored, arguments, always=exempt)
     nodes: dict[nn.Module, Node] = {}
     flat_of: dict[int, Flat] = {}
     for unit in survey(model, selected, *ignored):
-        given = arguments | selected.get(unit.module, {})
-        island = unit.module is not model and isinstance(unit.module, exempt)
-        settings = Settings.of(given | {"mixed_precision": None} if island else given)
-        own = [Flat.of(claims, settings) for claims in unit.flat_params()]
+        given = selected.get(unit.module, arguments)
+        options = root.for_unit(
+            arguments, given, unit.module is not model and isinstance(unit.module, exempt)
+        )
+        own = list(map(Flat.of, unit.flat_params()))
         flat_of.update({id(param): flat for flat in own for param in flat.params})
-        node = nodes[unit.module] = Node(unit.name, type(unit.module).__name__, settings, own)
+        node = nodes[unit.module] = Node(
+            unit.name, type(unit.module).__name__, options, given["sharding_strategy"] is not None, own
+        )
         node.flats = list(dict.fromkeys([*own, *(flat_of[id(claim.param)] for claim in unit.borrowed)]))
         node.children = [nodes[parent._modules[name]] for parent, name in unit.inner]  # type: ignore[index]
     ordered = [nodes[module] for _, module in named_modules(model) if module in nodes]

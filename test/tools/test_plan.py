@@ -168,6 +168,13 @@ transport                collective     collective      local    collective     
     )
 
 
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adafactor])
+def test_a_plan_can_be_made_under_the_meta_device(optimizer):
+    expected = plan(Net(), 4, optimizer=optimizer).strategies
+    with torch.device("meta"):
+        assert plan(Net(), 4, optimizer=optimizer).strategies == expected
+
+
 def test_the_model_is_left_alone_and_options_count():
     model = seeded()
     state = {name: value.clone() for name, value in model.state_dict().items()}
