@@ -13,7 +13,7 @@ from torch import nn
 from .._runtime.unit import Unit, UnitModule
 from ..errors import ShardedError
 from . import model, settings
-from .names import UNITS, own_handles
+from .names import UNITS, own_handles, unit_around
 
 
 def install(unit: Unit, module: nn.Module) -> None:
@@ -33,12 +33,20 @@ def install(unit: Unit, module: nn.Module) -> None:
 
 def _state_dict(module: nn.Module, before: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     collect = before or functools.partial(type(module).state_dict, module)
-    if module in model.SAVING or module not in UNITS:  # the latter is a copy that was made in a summon
+    if module in model.SAVING or _is_plain(module):
         return collect(*args, **kwargs)
     destination = args[0] if args else kwargs.get("destination")
     return model.take_state_dict(
         module, settings.model_form(module), destination, lambda: collect(*args, **kwargs)
     )
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether its parameters are whole now, as in a summon, or it is a copy that was made in one."""
+    if module not in UNITS:
+        return True
+    unit = unit_around(module)
+    return unit is not None and all(handle.bound for handle in unit.handles or unit.family)
 
 
 def _refuse_bypass(module: nn.Module, *_: Any) -> None:

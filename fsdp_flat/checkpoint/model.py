@@ -120,7 +120,8 @@ def _values(handles: list[FlatParamHandle], form: Form) -> dict[FlatParamHandle,
         by_transport.setdefault(handle.transport, []).append(handle)
     values: dict[FlatParamHandle, Any] = {}
     for transport, members in by_transport.items():
-        if form.is_snapshot and transport.name == "shm" and not any(map(blocks_of, members)):
+        in_shared_memory = transport.name == "shm" and transport.group.size > 1
+        if form.is_snapshot and in_shared_memory and not any(map(blocks_of, members)):
             values |= _read_in_place(transport, members, form)
         for handle in members:
             if handle not in values:

@@ -38,6 +38,7 @@ from fsdp_flat import FullStateDictConfig, OutOfStepError, ShardedError, Shardin
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat._comm.control.channel import Channel
 from fsdp_flat.checkpoint.piece_tensor import boxes
+from fsdp_flat.integrations.training import whole_model_state
 from fsdp_flat.testing import distributed
 
 FULL, LOCAL, SHARDED = StateDictType
@@ -191,6 +192,22 @@ def test_failures_in_an_inner_module_change_nothing(use_orig_params):
     with pytest.raises(ShardedError, match="reached past"):
         model.head._load_from_state_dict(plain.head.state_dict(), "", {}, True, [], [], [])
     assert_close(model(batch()), plain(batch()))
+
+
+@distributed
+def test_whole_parameters_of_an_inner_module_ignore_the_form():
+    plain, model = pair()
+    with FSDP.state_dict_type(model, FULL, FullStateDictConfig(offload_to_cpu=True, rank0_only=True)):
+        with FSDP.summon_full_params(model):
+            assert_close(model.head.state_dict(), plain.head.state_dict())
+        assert_close(whole_model_state(model, keep=True), plain.state_dict())  # as the trainers save
+
+
+@distributed(world_size=1)
+def test_one_rank_gets_plain_tensors_in_a_sharded_state_dict():
+    model = shard(seeded(), transport="shm")
+    with FSDP.state_dict_type(model, SHARDED):
+        assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
 
 
 @distributed
