@@ -10,6 +10,8 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from fsdp_flat._comm import any_rank
 from fsdp_flat._storage.flat_param import all_handles, handle_of
 
+from ._runtime.operations import operation
+
 __all__ = ["ShardedGradScaler"]
 
 
@@ -91,6 +93,7 @@ class ShardedGradScaler(GradScaler):
         state["stage"] = OptState.STEPPED
         return result
 
+    @operation("unscale_()")
     def _unscale_grads_(
         self,
         optimizer: torch.optim.Optimizer,

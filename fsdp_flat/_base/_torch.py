@@ -25,6 +25,9 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 alias_as: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+#: `torch.inference_mode` without its Python part. If Ctrl-C cuts that short, the thread's grad mode is
+#: put back at some later time, when the traceback is freed.
+inference_mode: Any = torch._C._InferenceMode
 without_dispatch_modes: Any = _python_dispatch._disable_current_modes
 #: False for a sparse tensor, and for one that a `torch.func` transform has wrapped.
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
@@ -110,6 +113,11 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.ti
 def backend_names(group: dist.ProcessGroup) -> dict[str, str]:
     """By type of device, for a group that torch's registry does not know."""
     return {device.type: group._get_backend(device).name() for device in group._device_types}
+
+
+def launch_count(group: Any, device: torch.device) -> int:
+    """Grows with each collective that this rank hands to the group's backend for the device."""
+    return group._get_backend(device)._get_sequence_number_for_group()
 
 
 def group_exists(group: dist.ProcessGroup) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from .control.channel import recover
-from .control.group import Group, any_rank, backends_of, group_for
+from .control.channel import fail_used_channels, regroup_all
+from .control.group import Group, any_rank, backends_of, group_for, own_rank
 from .pool import pool_for
 from .transports.collective import CollectiveTransport, HookTransport
 from .transports.local import LocalTransport
@@ -28,8 +28,10 @@ __all__ = [
     "any_rank",
     "backends_of",
     "choose_transport",
+    "fail_used_channels",
     "group_for",
-    "recover",
+    "own_rank",
+    "regroup_all",
     "transport_for",
 ]
 

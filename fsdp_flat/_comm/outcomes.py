@@ -4,10 +4,8 @@ import builtins
 import contextlib
 from collections.abc import Iterator
 
-import torch.distributed as dist
-
 from ..errors import RankError
-from . import Group
+from .control.group import Group, own_rank
 
 
 @contextlib.contextmanager
@@ -25,7 +23,7 @@ def together(groups: list[Group], action: str) -> Iterator[None]:
 
 def share_outcome(groups: list[Group], action: str, error: Exception | None) -> None:
     """Raise the first failed rank's error on the ranks that have none. All ranks must call it."""
-    problem = None if error is None or not groups else (dist.get_rank(), type(error).__name__, str(error))
+    problem = None if error is None or not groups else (own_rank(), type(error).__name__, str(error))
     for group in groups:
         problem = min(filter(None, group.channel.agree(action, value=problem).values), default=None)
     if error is None and problem is not None:

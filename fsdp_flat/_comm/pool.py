@@ -31,7 +31,7 @@ class Buffer:
         self.nbytes = storage.nbytes()
         self.released: Event = None
         self._storage = storage
-        with torch.inference_mode(False):
+        with _torch.inference_mode(False):
             self.memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self.id = _torch.storage_id(self.memory)
         self._kept: dict[Hashable, list[torch.Tensor]] = {}
@@ -53,7 +53,7 @@ class Buffer:
     def keep(self, key: Hashable, make: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
         """Remember the new views that `make` returns."""
         if key not in self._kept:
-            with torch.inference_mode(False):
+            with _torch.inference_mode(False):
                 self._kept[key] = make()
             self._own_users += len(self._kept[key])
         return self._kept[key]
@@ -131,9 +131,10 @@ class Pool:
 
     def give(self, buffer: Buffer, last_use: Event) -> None:
         buffer.released = last_use
-        self._idle.append(buffer)
         if buffer.outside_users():
             self._free([buffer])
+        else:
+            self._idle.append(buffer)
 
     def clear(self) -> None:
         self._free(list(self._idle))
@@ -142,7 +143,7 @@ class Pool:
         for buffer in buffers:
             # The allocator will reuse the memory on the compute stream, and knows of no other.
             self.streams.wait(buffer.released)
-            self._idle.remove(buffer)
+        self._idle = [each for each in self._idle if each not in buffers]
 
 
 _POOLS: "weakref.WeakValueDictionary[torch.device, Pool]" = weakref.WeakValueDictionary()

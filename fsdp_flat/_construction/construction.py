@@ -18,9 +18,9 @@ from .._comm.options import Options, resolve_ignored
 from .._comm.outcomes import share_outcome, together
 from .._comm.topology import Topology, build_topology, choose_device, given_groups, waiting_groups
 from .._params.bindings import Bindings
+from .._runtime.operations import operation
 from .._runtime.passes import Backward
 from .._runtime.precision import Buffers
-from .._runtime.runtime import RUNTIME
 from .._runtime.unit import Unit, UnitModule, units_in
 from .._storage.flat_param import FlatParamHandle, handle_of, layout_for
 from . import checks, materialize, tensor_parallel
@@ -43,6 +43,7 @@ class _Plan:
     beside: list[dist.ProcessGroup]
 
 
+@operation("wrapping a model")
 def build(
     module: nn.Module,
     arguments: dict[str, Any],
@@ -51,7 +52,6 @@ def build(
     make_wrapper: Callable[[Unit], UnitModule],
 ) -> Unit:
     """Wrap the modules that `policy` selects, and return the root's unit. All ranks must call it."""
-    RUNTIME.settle()
     with collector_paused(), contextlib.ExitStack() as stack:
         try:
             plan = stack.enter_context(_planned(module, arguments, policy, resolve_ignored(*to_ignore)))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .._comm import Group
-from .._runtime.runtime import RUNTIME
+from .._runtime.operations import operation
 from .._runtime.unit import modules_in
 from .._storage.flat_param import FlatParamHandle, handle_of
 from .._storage.tensor_parallel import split_groups
@@ -30,6 +30,7 @@ def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> No
         )
 
 
+@operation("clip_grad_norm_")
 @torch.no_grad()
 def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor:
     """The norm that the plain model's gradients would have. All ranks must call it.
@@ -39,6 +40,7 @@ def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor
     return _norm_of(_collect(params, norm_type), norm_type)
 
 
+@operation("clip_grad_norm_")
 @torch.no_grad()
 def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
     collected = _collect(params, norm_type)
@@ -58,7 +60,6 @@ def parameters_of(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _collect(params: Iterable[torch.Tensor], order: float) -> list["_Gradients"]:
-    RUNTIME.settle()
     by_handle: dict[FlatParamHandle | None, list[torch.Tensor]] = collections.defaultdict(list)
     for param in params:
         by_handle[handle_of(param)].append(param)

@@ -14,6 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._base import _torch
+from .._runtime.operations import operation
 from .._runtime.runtime import RUNTIME
 from .._runtime.unit import UnitModule, wrappers_in
 from .._storage.flat_param import FlatParamHandle, handle_of, params_of
@@ -31,6 +32,7 @@ class ResidencyMethods(UnitModule):
     #: Holds the unit's summon open, from `unshard` to `reshard`.
     _unsharded: contextlib.ExitStack | None = None
 
+    @operation("unshard()")
     def unshard(self) -> None:
         """Keep whole, full-precision parameters in this and all inner units. All ranks must call it.
 
@@ -41,6 +43,7 @@ class ResidencyMethods(UnitModule):
         for wrapper in _wrappers(self):
             wrapper._unshard_unit()
 
+    @operation("reshard()")
     def reshard(self) -> None:
         """Free all whole parameters: those of `unshard`, and those that a forward left for its backward.
 
@@ -55,6 +58,7 @@ class ResidencyMethods(UnitModule):
         for handle in self._unit.family:
             handle.reshard()
 
+    @operation("offload()")
     def offload(
         self, optimizer: torch.optim.Optimizer | None = None, *, params: bool = True, grads: bool = True
     ) -> None:
@@ -86,6 +90,7 @@ class ResidencyMethods(UnitModule):
             _OFFLOADED.add(optimizer)
             _move_state(optimizer, to_host=True)
 
+    @operation("reload()")
     def reload(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Reshard, and bring back shards, gradients and `optimizer`'s state. All ranks must call it."""
         for handle in self._prepare_move("reload()", optimizer):
@@ -152,6 +157,7 @@ def _wrappers(module: torch.nn.Module) -> list[ResidencyMethods]:
     return [wrapper for wrapper in wrappers_in(module) if isinstance(wrapper, ResidencyMethods)]
 
 
+@operation("a move of the shards")
 def _move_shard(handle: FlatParamHandle, to_host: bool) -> None:
     if handle.shard.offloaded != to_host:
         handle.move(to_host)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import _torch
-from .._runtime.runtime import RUNTIME
+from .._runtime.operations import operation
 from .._runtime.unit import Unit, handles_of
 from .._storage.flat_param import FlatParamHandle
 from .._storage.unreduced import attach_grad
@@ -40,7 +40,7 @@ def whole_tensors(
 
 
 def check_at_rest(handles: Sequence[FlatParamHandle], call: str) -> None:
-    RUNTIME.settle()
+    operation(call)(lambda: None)()  # for a caller that is not an operation itself
     for handle in handles:
         if handle.holders:
             # FSDP1's exception type.
@@ -88,8 +88,12 @@ def summon(
             "summon_full_params(with_grads=True) is inside a summon without gradients. Pass with_grads=True "
             "to the outer one too."
         )
-    handles = resting_handles(units, call)
-    with contextlib.ExitStack() as stack:
+    handles: list[FlatParamHandle] = []
+    summoned: list[_Summoned] = []
+
+    @operation(call)
+    def begin(stack: contextlib.ExitStack) -> None:
+        handles.extend(resting_handles(units, call))
         for handle in handles:
             shown = not rank0_only or handle.topology.group.rank == 0
             device = (_CPU if offload_to_cpu else handle.topology.device) if shown else None
@@ -98,11 +102,21 @@ def summon(
             wholes = whole_tensors(handle, pieces, pieces[0].dtype, action, device)
             grads = _whole_grads(handle, action, device) if with_grads else None
             if shown:
-                stack.callback(_Summoned(handle, pieces, wholes, grads).dismiss, writeback)
+                summoned.append(_Summoned(handle, pieces, grads is not None))
+                summoned[-1].show(wholes, grads)
+                stack.callback(summoned[-1].dismiss, writeback)
             elif handle not in WHOLE_ELSEWHERE:
+                stack.callback(WHOLE_ELSEWHERE.discard, handle)
                 WHOLE_ELSEWHERE.add(handle)
-                stack.callback(WHOLE_ELSEWHERE.remove, handle)
-        yield
+
+    try:
+        with contextlib.ExitStack() as stack:
+            begin(stack)
+            yield
+    except BaseException:  # Ctrl-C can come while a handle is shown or dismissed
+        for each in summoned:
+            each.rest()
+        raise
     for handle in handles if align_replicas else ():
         if replicas := handle.topology.replicas:
             for piece in handle.pieces():
@@ -112,18 +126,15 @@ def summon(
 class _Summoned:
     """Shows one handle's whole parameters, and with `grads` their gradients, until it is dismissed."""
 
-    def __init__(
-        self,
-        handle: FlatParamHandle,
-        pieces: list[torch.Tensor],
-        wholes: list[Any],
-        grads: list[torch.Tensor | None] | None,
-    ) -> None:
+    def __init__(self, handle: FlatParamHandle, pieces: list[torch.Tensor], with_grads: bool) -> None:
         bindings = handle.bindings()
         assert bindings is not None
         self._handle, self._bindings, self._pieces = handle, bindings, pieces
-        self._with_grads = grads is not None
+        self._with_grads, self._resting = with_grads, False
         self._sharded_grads = [param.grad for param in handle.params]
+
+    def show(self, wholes: list[Any], grads: list[torch.Tensor | None] | None) -> None:
+        handle = self._handle
         if handle.use_orig_params:
             self._params = list(handle.params)  # the same objects, which optimizers and users hold
             for param, whole in zip(self._params, wholes, strict=True):
@@ -136,23 +147,30 @@ class _Summoned:
                 attach_grad(param, grad)
         self._versions = [param._version for param in self._params]
         self._had_grad = [param.grad is not None for param in self._params]
-        bindings.show(self._params)
+        self._bindings.show(self._params)
         handle.summoned = True
+
+    def rest(self) -> None:
+        if self._resting:
+            return
+        handle = self._handle
+        handle.summoned = False
+        _WITH_GRADS.discard(handle)
+        self._bindings.rest()
+        if handle.use_orig_params:
+            for param, piece, sharded in zip(handle.params, self._pieces, self._sharded_grads, strict=True):
+                param.data = piece
+                if self._with_grads or param.grad is not None:  # or else it was cleared, and stays so
+                    attach_grad(param, sharded)
+        self._resting = True
 
     def dismiss(self, writeback: bool) -> None:
         """Put the handle at rest, and only then do what can fail."""
         handle = self._handle
         values = [None if each is None else each.detach() for each in self._bindings.current()]
         grads = [param.grad for param in self._params]
-        handle.summoned = False
-        _WITH_GRADS.discard(handle)
-        self._bindings.rest()
-        if handle.use_orig_params:
-            for param, piece, sharded in zip(self._params, self._pieces, self._sharded_grads, strict=True):
-                param.data = piece
-                if self._with_grads or param.grad is not None:  # or else it was cleared, and stays so
-                    attach_grad(param, sharded)
-        else:
+        self.rest()
+        if not handle.use_orig_params:
             DISMISSED.update((param, None) for param in self._params)
         if writeback:
             self._write_back(values)

@@ -39,10 +39,10 @@ class AccumulateHooks:
         self.due = 0
         for index, param in enumerate(self._params) if any(map(_HOOKS_OF, self._params)) else ():
             if (hooks := _HOOKS_OF(param)) and param.requires_grad:
-                hooks.update({key: _Held(hook) for key, hook in hooks.items()})
                 with _torch.without_torch_function():
                     node = torch.autograd.graph.get_gradient_edge(param).node
                 self._held[index] = hooks, node.register_prehook(functools.partial(self._notice, index))
+                hooks.update({key: _Held(hook) for key, hook in hooks.items()})
 
     def take_due(self) -> list[Callable[[], object]]:
         """The calls that are owed by now."""
@@ -56,10 +56,10 @@ class AccumulateHooks:
         ]
 
     def release(self) -> None:
-        while self._held:
-            _, (hooks, noticing) = self._held.popitem()
+        for hooks, noticing in self._held.values():
             noticing.remove()
             hooks.update({key: each.hook for key, each in hooks.items() if type(each) is _Held})
+        self._held = {}
 
     def _notice(self, index: int, grads: Sequence[torch.Tensor | None]) -> None:
         """A penalty on the shards in the loss does give them a gradient through autograd."""

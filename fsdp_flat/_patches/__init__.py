@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._base import _torch
 from .._runtime.capture import Capture
@@ -39,6 +39,7 @@ def watch(wrapper: nn.Module) -> None:
 @functools.cache
 def install() -> None:
     register_optimizer_step_pre_hook(steps.check_step)
+    register_optimizer_step_post_hook(steps.end_step)
     ddp: Any = nn.parallel.DistributedDataParallel
     ddp.__init__ = _refusing_shards(ddp.__init__)
     _intercept(nn.utils.get_total_norm, norms.norm_over_ranks)  # which `clip_grad_norm_` calls

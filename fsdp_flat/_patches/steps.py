@@ -1,15 +1,23 @@
 """The checks before every optimizer step, which refuse a wrong one before it changes a weight."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._features import clip
-from .._runtime.runtime import RUNTIME
+from .._runtime import updates
+from .._runtime.operations import operation
 from .._runtime.watching import WATCH
-from .._storage.flat_param import handle_of, params_of
+from .._storage.flat_param import FlatParamHandle, handle_of, params_of
 from . import elementwise, fit
+
+#: For each optimizer whose step is under way, what to do when it has finished.
+_ENDINGS: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[..., None]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -18,22 +26,52 @@ def check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tupl
         return None
     params = params_of(optimizer)
     # Another model may step on a thread of its own, or between a sharded forward and its backward.
-    if sharded := any(map(handle_of, params)):
-        RUNTIME.settle()
-        if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
-            WATCH.stop(WATCH.handles)
+    if handles := list(dict.fromkeys(filter(None, map(handle_of, params)))):
+        return _check_sharded_step(optimizer, params, handles, args, kwargs)
+    fit.checked_once(optimizer, params, args[1:], kwargs)
+    return None
+
+
+def end_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if not elementwise.RUNNING and (ending := _ENDINGS.pop(optimizer, None)):
+        ending(optimizer)
+
+
+@operation("optimizer.step()")
+def _check_sharded_step(
+    optimizer: torch.optim.Optimizer,
+    params: list[torch.Tensor],
+    handles: list[FlatParamHandle],
+    args: Any,
+    kwargs: Any,
+) -> tuple[Any, Any] | None:
+    if WATCH.handles:  # an optimizer takes its fast path for plain parameters only
+        WATCH.stop(WATCH.handles)
     channels = fit.checked_once(optimizer, params, args[1:], kwargs).channels
-    if not sharded:
-        return None
+    updates.check_usable(handles, "optimizer.step()", warn=False)
     # A rank that skips a step, or takes another, leaves its shards behind the others'.
     rate = optimizer.param_groups[0].get("lr")
     action = f"stepped an optimizer with lr={rate:g}" if isinstance(rate, float) else "stepped an optimizer"
-    for channel in channels:
-        channel.note_on(optimizer, action)
-    return after_gradients(lambda: _check_gradients(params), args, kwargs)
+    _ENDINGS[optimizer] = functools.partial(updates.end, handles, channels, action)
+
+    began = False
+
+    def pause() -> None:
+        if began:
+            updates.pause_step(handles)
+
+    def begin() -> None:
+        nonlocal began
+        _check_gradients(params)
+        began = True
+        updates.begin_step(handles, type(optimizer).__name__)
+
+    return after_gradients(begin, args, kwargs, pause)
 
 
-def after_gradients(action: Callable[[], None], args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+def after_gradients(
+    action: Callable[[], None], args: Any, kwargs: Any, before_closure: Callable[[], None] = lambda: None
+) -> tuple[Any, Any] | None:
     """What a step's pre-hook returns, to run `action` now or after the closure that makes the gradients."""
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     if not callable(closure):
@@ -41,6 +79,7 @@ def after_gradients(action: Callable[[], None], args: Any, kwargs: Any) -> tuple
         return None
 
     def both() -> Any:
+        before_closure()
         loss = closure()
         action()
         return loss

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -13,8 +14,9 @@ from .._base import _torch
 from .._params import bindings
 from .._params.weight import WRITE_CURE
 from .first_calls import FIRST_CALLS
+from .passes import Frame
 from .precision import Conversion
-from .runtime import RUNTIME, Frame
+from .runtime import RUNTIME
 from .unit import Unit
 from .watching import WATCH
 
@@ -29,19 +31,24 @@ def call(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs
     conversion = _input_conversion(unit)
     if conversion is not None:
         args, kwargs = conversion((args, kwargs))
-    frame = RUNTIME.enter(unit, (args, kwargs))
-    outermost = frame.running.depth == 1 and not _torch.in_backward()
     try:
-        if outermost:
-            FIRST_CALLS.begin(unit, function)
-        before = FIRST_CALLS.before_call(frame.handles) if FIRST_CALLS.active else None
-        output = function(*args, **kwargs)
-        if before:
-            FIRST_CALLS.after_call(frame.handles, before)
+        with (running := threading.Lock()):  # which no exception can leave locked
+            frame = RUNTIME.enter(unit, (args, kwargs), running.locked)
+            outermost = frame.running.depth == 1 and not _torch.in_backward()
+            try:
+                if outermost:
+                    FIRST_CALLS.begin(unit, function)
+                before = FIRST_CALLS.before_call(frame.handles) if FIRST_CALLS.active else None
+                output = function(*args, **kwargs)
+                if before:
+                    FIRST_CALLS.after_call(frame.handles, before)
+            except BaseException:
+                _exit(frame, outermost, failed=True)
+                raise
+            _exit(frame, outermost, failed=False, output=output)
     except BaseException:
-        _exit(frame, outermost, failed=True)
+        RUNTIME.unwind()
         raise
-    _exit(frame, outermost, failed=False, output=output)
     if conversion is not None:
         conversion.write_back()
         if unit.options.precision_island and conversion.came_from is not None:

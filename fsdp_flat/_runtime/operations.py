@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch.distributed as dist
-
+from .._comm import fail_used_channels, own_rank
 from .runtime import RUNTIME
 from .turns import TURNS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+#: What the running operations have given to `ensure`, and has not run yet.
+_CLEANUPS: dict[Callable[[], None], None] = {}
 
 
 def operation(call: str, *, alone: bool = False) -> Callable[[_Function], _Function]:
@@ -33,13 +34,43 @@ def operation(call: str, *, alone: bool = False) -> Callable[[_Function], _Funct
     return decorate
 
 
+def ensure(cleanup: Callable[[], None]) -> Callable[[], None]:
+    """For a `finally` clause, which Ctrl-C can skip or cut short: the operation then runs `cleanup` itself.
+
+    Call the result in its place. It does nothing once `cleanup` has run to its end.
+    """
+
+    def unless_done() -> None:
+        if unless_done in _CLEANUPS:
+            cleanup()
+            del _CLEANUPS[unless_done]
+
+    _CLEANUPS[unless_done] = None
+    return unless_done
+
+
 def _run(call: str, alone: bool, body: Callable[[], Any]) -> Any:
     with (running := threading.Lock()):
-        outer = TURNS.take(call, running.locked)
-        if outer is not None and alone:
+        endings: list[Callable[[], None]] = []
+        outer = TURNS.take(call, running.locked, endings)
+        if outer is None:
+            RUNTIME.settle()
+        elif alone:
             raise RuntimeError(
-                f"On rank {dist.get_rank()}, {call} cannot run during {outer.call}. If a signal handler "
+                f"On rank {own_rank()}, {call} cannot run during {outer.call}. If a signal handler "
                 "made the call, let it set a flag, and make the call from the training loop."
             )
-        RUNTIME.settle()
-        return body()
+        earlier = len(_CLEANUPS)
+        try:
+            result = body()
+            while endings:  # emptied, as the turn outlasts the call
+                endings.pop()()
+            return result
+        except BaseException as error:
+            # An `Exception` is for a bad argument, or comes on all ranks. Ctrl-C finds each somewhere else.
+            if not isinstance(error, Exception):
+                fail_used_channels(f"was interrupted in {call}")
+            endings.clear()
+            for cleanup in reversed(list(_CLEANUPS)[earlier:]):
+                cleanup()
+            raise

@@ -3,8 +3,7 @@
 import collections
 import itertools
 import operator
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -15,9 +14,27 @@ from .._params.weight import grad_of
 from .._storage.flat_param import FlatParamHandle
 from ..api import BackwardPrefetch
 from ..errors import ShardedError
+from .capture import Capture
 from .reductions import Reductions
 from .tape import Call, Tape
+from .turns import TURNS
 from .unit import Unit
+
+
+class Frame:
+    """A unit's forward while it runs."""
+
+    def __init__(self, unit: Unit, running: "Pass", inputs: Any) -> None:
+        self.unit, self.running, self.inputs = unit, running, inputs
+        self.handles: list[FlatParamHandle] = []
+        self.capture: Capture | None = None
+        self.hooked = False
+        #: The bindings of summoned handles, and what they showed before the call.
+        self.summoned: list[tuple[Any, Any]] = []
+
+    def show_summoned(self) -> None:
+        for bindings, shown in self.summoned:
+            bindings.show(shown)
 
 
 class Pass:
@@ -25,25 +42,33 @@ class Pass:
 
     def __init__(self, action: str, trains: bool = False) -> None:
         self.action = action
-        self.thread = threading.get_ident()
+        self.thread = TURNS.caller()
+        #: Turns false when the pass is over, even if an exception has skipped the code that ends it.
+        self.is_running: Callable[[], bool] = lambda: True
         #: Whether it is a forward that a backward may follow.
         self.trains = trains
         #: The calls that are running, outermost first.
-        self.depth = 0
+        self.frames: list[Frame] = []
         self.tape: Tape | None = None
         #: The handles whose shards have been made ready to gather.
         self.opened: set[FlatParamHandle] = set()
-        #: The handles that this pass has gathered, in an order that all ranks share.
+        #: The handles that this pass has held or gathered, in an order that all ranks share.
         self.gathered: dict[FlatParamHandle, None] = {}
         #: Those gathered for units that are expected next.
         self.ahead: list[FlatParamHandle] = []
         self.last_unit: Unit | None = None
-        self._epochs: dict[Transport, int] = {}
+        #: What a forward leaves gathered for its backward.
+        self.for_backward: set[FlatParamHandle] = set()
+        self._transports: dict[Transport, None] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self.frames)
 
     def join(self, transport: Transport) -> None:
         """Note that the pass must end with a round on this transport's channel."""
-        if transport not in self._epochs:
-            self._epochs[transport] = transport.channel.epoch
+        if transport not in self._transports:
+            self._transports[transport] = None
             transport.follow_compute()
 
     def open(self, handles: Iterable[FlatParamHandle], unit: str) -> None:
@@ -75,30 +100,47 @@ class Pass:
                 transport.reopen(action)
             self.opened.update(members)
 
+    def hold(self, handle: FlatParamHandle) -> None:
+        self.gathered[handle] = None
+        handle.holders += 1
+
     def unshard(self, handle: FlatParamHandle, dtype: torch.dtype) -> None:
         self.join(handle.transport)
         self.gathered[handle] = None
         handle.unshard(dtype)
 
-    def release(self, keep: Iterable[FlatParamHandle] = ()) -> None:
+    def release(self) -> None:
         """Wait for and drop what was gathered and is not in use, unconsumed prefetches included."""
-        for handle in keep:
-            self.gathered.pop(handle, None)
         for handle in self.gathered:
-            if not handle.holders:
+            if not handle.holders and handle not in self.for_backward:
                 handle.reshard()
 
     def close(self, may_defer: bool) -> None:
-        for transport in self._epochs:
+        for transport in self._transports:
             transport.close(f"finished {self.action}", may_defer=may_defer)
 
-    def abandon(self) -> list[Callable[[], object]]:
-        """Tell the other ranks, without waiting for them. Returns the waits that are still owed."""
-        for transport, epoch in self._epochs.items():
-            if transport.channel.epoch == epoch:  # or else the exception is that channel's own
-                transport.abandon(f"raised an exception in {self.action}")
-        gathers = [handle.detach_gather() for handle in self.gathered if not handle.holders]
-        return [*gathers, *(transport.finish_uploads for transport in self._epochs)]
+    def abandon(self, in_use: Collection[FlatParamHandle]) -> None:
+        """After an exception at any line, tell the other ranks and put the handles at rest.
+
+        It waits for no rank, and sets each state outright, so it can itself be cut short and repeated.
+        `in_use` are the handles of a forward around this pass.
+        """
+        for transport in self._transports:
+            transport.abandon(f"raised an exception in {self.action}")
+        for frame in reversed(self.frames):
+            frame.show_summoned()
+        self.frames = []
+        for handle in self.gathered:
+            handle.holders = int(handle in in_use)
+            if not handle.holders:
+                if not handle.summoned and (bindings := handle.bindings()):
+                    bindings.rest()
+                handle.gather = None
+
+    def wait_for_device(self) -> None:
+        """The part of `abandon` that blocks the host, and so must wait until the ranks are in step."""
+        for transport in self._transports:
+            transport.finish_uploads()
 
 
 class Backward(Pass):
@@ -166,13 +208,21 @@ class Backward(Pass):
                 self._reduce(handle)
         self._reductions.wait()
         self.release()
-        return self._reductions.publish(self._epochs, f"finished {self.action}")
+        return self._reductions.publish(self._transports, f"finished {self.action}")
 
-    def abandon(self) -> list[Callable[[], object]]:
-        for call in list(self._awake):
-            self._sleep(call)
-        owed = self._reductions.abandon()
-        return super().abandon() + owed
+    def abandon(self, in_use: Collection[FlatParamHandle]) -> None:
+        super().abandon(in_use)
+        for call, bound in self._awake.items():
+            call.awake = False
+            for _, leaves in bound:
+                for leaf in leaves:
+                    leaf.grad = None
+        self._awake = {}
+        self._reductions.abandon()
+
+    def wait_for_device(self) -> None:
+        super().wait_for_device()
+        self._reductions.wait_for_device()
 
     def _replay(self, tape: Tape, position: int) -> None:
         """Replay the tape's events from where it stands back to `position`, inclusive."""
@@ -211,7 +261,7 @@ class Backward(Pass):
         bound = self._awake[call] = []
         call.awake = True
         for use in call.uses:
-            use.handle.holders += 1
+            self.hold(use.handle)
         for handle, dtype, _, _ in call.uses:
             if handle.summoned:
                 raise RuntimeError(
@@ -221,8 +271,8 @@ class Backward(Pass):
         for handle, _, trainable, _ in call.uses:
             if not handle.bound:  # for a checkpoint inside the unit, which calls its modules again
                 leaves = handle.leaves(trainable)
-                handle.bind(leaves)
                 bound.append((handle, leaves))
+                handle.bind(leaves)
         call.weights_changed = any(use.handle.versions() != use.versions for use in call.uses)
         if buffers := call.buffers and call.buffers():
             buffers.lower()
@@ -230,7 +280,7 @@ class Backward(Pass):
     def _sleep(self, call: Call) -> None:
         """Undo `_wake`, and take the gradients that a reentrant checkpoint has left on the weights."""
         call.awake = False
-        for handle, leaves in self._awake.pop(call):
+        for handle, leaves in self._awake[call]:
             handle.unbind(check=False)
             grads = list(map(grad_of, leaves))
             if any(map(operator.is_not, grads, itertools.repeat(None))):
@@ -239,6 +289,7 @@ class Backward(Pass):
                 self._reductions.add(handle, grads)
         for use in call.uses:
             use.handle.holders -= 1
+        del self._awake[call]
 
     def _retire(self, call: Call, reduces: list[FlatParamHandle]) -> None:
         if call in self._awake:

@@ -1,13 +1,13 @@
 """The gradients of one backward, from when they arrive until each parameter has its `.grad`."""
 
 import collections
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from .._comm import Transport
 from .._storage.flat_param import FlatParamHandle
+from .updates import begin_step
 
 
 class Reductions:
@@ -68,12 +68,18 @@ class Reductions:
             gradient.hooks.release()
         return calls
 
-    def abandon(self) -> list[Callable[[], object]]:
-        """Returns the waits that are still owed."""
+    def abandon(self) -> None:
+        """After `Transport.abandon`: drop the reductions under way."""
+        self._under_way = []
         for handle in self._touched:
             handle.gradient.abandon()
-        owed: list[Callable[[], object]] = [functools.partial(list, steps) for steps in self._under_way]
-        return owed + [handle.gradient.wait for handle in self._reduced]
+        for handle in self._reduced:
+            handle.gradient.free()  # a collective of gloo may still write there
+        begin_step([handle for handle in self._reduced if handle.gradient.follower], "step_in_backward")
+
+    def wait_for_device(self) -> None:
+        for handle in self._reduced:
+            handle.gradient.wait()
 
     def _touch(self, handle: FlatParamHandle) -> None:
         if handle not in self._touched:

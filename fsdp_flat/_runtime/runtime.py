@@ -4,7 +4,7 @@ There is one runtime in a process, as there is one autograd engine: units call e
 models, and one backward may run through several.
 """
 
-import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,81 +14,80 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .._base import _torch
-from .._comm import recover
+from .._comm import regroup_all
 from .._storage.flat_param import FlatParamHandle
-from ..errors import RankError
 from .block_capture import BlockCapture
 from .capture import Capture, plain_weights
-from .passes import Backward, Pass
+from .passes import Backward, Frame, Pass
 from .tape import Call, Tape, Use
+from .turns import TURNS
 from .unit import Unit
-
-
-class Frame:
-    """A unit's forward while it runs."""
-
-    def __init__(self, unit: Unit, running: Pass, inputs: Any) -> None:
-        self.unit, self.running, self.inputs = unit, running, inputs
-        self.handles: list[FlatParamHandle] = []
-        self.capture: Capture | None = None
-        self.hooked = False
-        self.summoned: list[tuple[Any, Any]] = []
+from .updates import check_usable
 
 
 class Runtime:
     def __init__(self) -> None:
         self._forward: Pass | None = None
         self._backward: Backward | None = None
-        self._callback: weakref.ref[Callable[[], None]] | None = None
-        # What the running forward leaves gathered for its backward.
-        self._for_backward: list[FlatParamHandle] = []
         # What the last forward left gathered only because its backward was likely to come next.
         self._lingering: list[weakref.ref[FlatParamHandle]] = []
-        # Waits that an exception left undone. Doing them at once could hide it behind a hang.
-        self._owed: list[Callable[[], object]] = []
+        # Passes that an exception has ended, and whose waits are still owed.
+        self._abandoned: dict[Pass, None] = {}
         # On an accelerator, a failed backward may be abandoned from autograd's own thread.
         self._abandoning = threading.RLock()
-
-    def settle(self) -> None:
-        """Finish whatever an exception has left. Every operation of ours begins with this."""
-        with self._abandoning:
-            if self._backward is not None and not _torch.in_backward():
-                self._abandon_backward(self._backward)
-        while self._owed:
-            with contextlib.suppress(RankError):  # the channel reports it again if it still matters
-                self._owed.pop(0)()
-        if not self.depth:
-            recover()
 
     @property
     def depth(self) -> int:
         """How many units' forwards are running."""
         running = self._backward if _torch.in_backward() else self._forward
-        return running.depth if running else 0
+        return len(running.frames) if running and running.is_running() else 0
 
     @property
     def forward_thread(self) -> int | None:
-        return self._forward.thread if self._forward else None
+        return self._forward.thread.ident if self._forward and self._forward.is_running() else None
+
+    # After an exception
+
+    def unwind(self) -> None:
+        """Abandon any pass that an exception has ended. It waits for nothing, which could hide that."""
+        with self._abandoning:
+            forward, backward = self._forward, self._backward
+            if backward is not None and not backward.is_running():
+                backward.abandon({h for frame in forward.frames for h in frame.handles} if forward else ())
+                self._abandoned[backward], self._backward = None, None
+            if forward is not None and not forward.is_running():
+                while (top := _torch.saved_tensor_hooks()) and _is_captures(top[0]):
+                    _torch.pop_saved_tensor_hooks()
+                forward.abandon(())
+                self._abandoned[forward], self._forward = None, None
+
+    def settle(self) -> None:
+        """Finish whatever an exception has left. Every call begins with this, once it has its turn."""
+        self.unwind()
+        if self._forward is None and self._backward is None:
+            regroup_all()
+            for abandoned in self._abandoned:
+                abandoned.wait_for_device()
+            self._abandoned = {}
 
     # Forward
 
-    def enter(self, unit: Unit, inputs: Any) -> Frame:
-        """Gather and bind the unit's weights. The caller must `exit` the frame."""
+    def enter(self, unit: Unit, inputs: Any, is_running: Callable[[], bool] = lambda: True) -> Frame:
+        """Gather and bind the unit's weights. The caller must `exit` the frame.
+
+        Ctrl-C can skip that. So a caller should pass `is_running`, such as a held lock's `locked`, and
+        call `unwind` after any exception.
+        """
         if _torch.in_backward():
             backward = self._running_backward()
             backward.catch_up()
             running: Pass = backward
-        elif self._forward is not None:
+        elif self._forward and self._forward.is_running() and self._forward.thread is TURNS.caller():
             running = self._forward
-            if running.thread != threading.get_ident():
-                raise RuntimeError(
-                    f"{unit.label} was called while another thread runs a sharded model. The ranks could not "
-                    "keep such calls in one order, so make them from one thread at a time."
-                )
         else:
-            running = self._forward = self._begin_forward()
+            running = self._begin_forward(unit, is_running)
         frame = Frame(unit, running, inputs)
-        running.depth += 1
+        running.frames.append(frame)
         try:
             self._bind(frame)
         except BaseException:
@@ -98,15 +97,14 @@ class Runtime:
 
     def exit(self, frame: Frame, failed: bool = False, output: Any = None) -> None:
         running, capture = frame.running, frame.capture
-        running.depth -= 1
         if frame.hooked:
             _torch.pop_saved_tensor_hooks()
-        for bindings, shown in frame.summoned:
-            bindings.show(shown)
+        frame.show_summoned()
         error = None
         for handle in frame.handles:
             error = handle.unbind() or error
             handle.holders -= 1
+        running.frames.remove(frame)
         if capture is not None:
             call = capture.call
             capture.tape.end(call)
@@ -124,14 +122,23 @@ class Runtime:
         if error is not None and not failed:
             raise error
 
-    def _begin_forward(self) -> Pass:
-        self.settle()
-        for reference in self._lingering:
-            if handle := reference():
-                handle.reshard()
-        self._lingering = []
+    def _begin_forward(self, unit: Unit, is_running: Callable[[], bool]) -> Pass:
         trains = torch.is_grad_enabled()
-        return Pass("a forward" if trains else "a forward without gradients", trains)
+        forward = Pass("a forward" if trains else "a forward without gradients", trains)
+        forward.is_running = is_running
+        try:
+            TURNS.take(f"the forward of {unit.label}", _while_running(forward))
+            TURNS.behind_autograd = None if unit.topology.device.type == "cpu" else forward.thread
+            self.settle()
+            check_usable(unit.family, "A forward")
+            for reference in self._lingering:
+                if handle := reference():
+                    handle.reshard()
+        except BaseException:
+            forward.is_running = _over
+            raise
+        self._lingering, self._forward = [], forward
+        return forward
 
     def _bind(self, frame: Frame) -> None:
         unit, running, full_precision = frame.unit, frame.running, frame.unit.full_precision
@@ -144,7 +151,7 @@ class Runtime:
         if not running.opened.issuperset(handles) or (running.depth == 1 and running is self._forward):
             running.open(unit.family, unit.label)
         for handle in handles:
-            handle.holders += 1
+            running.hold(handle)
             handle.gradient.calls += running.trains
             frame.handles.append(handle)
             dtype = handle.compute_dtype(full_precision)
@@ -159,7 +166,8 @@ class Runtime:
         else:
             unit.buffers.restore()
         if torch.is_grad_enabled():
-            frame.summoned += map(_refuse_backward, summoned)
+            for handle in summoned:
+                _refuse_backward(handle, frame)
             for handle in handles:
                 handle.gradient.full_precision = full_precision
             running.tape = running.tape or Tape(running.opened, unit.family)
@@ -212,7 +220,7 @@ class Runtime:
         running, resharding = frame.running, frame.unit.options.reshards_after_forward
         backward_follows = frame.capture is not None and frame.capture.call.needs_weights and not failed
         if backward_follows and not (resharding and running.depth):
-            self._for_backward += frame.handles
+            running.for_backward.update(frame.handles)
             if resharding:
                 self._lingering = [weakref.ref(handle) for handle in frame.handles]
         elif resharding and not failed:
@@ -220,19 +228,16 @@ class Runtime:
                 handle.reshard()
         if running.depth:
             return
-        keep, self._for_backward, self._forward = self._for_backward, [], None
         if running.last_unit is not None:
             running.last_unit.learn_successor(False, None)
         try:
             if not failed:
-                running.release(keep)
+                running.release()
                 running.close(may_defer=frame.capture is not None)
-        except BaseException:
-            failed = True
-            raise
+                self._forward = None
         finally:
-            if failed:
-                self._owed += running.abandon()
+            running.is_running = _over
+            self.unwind()
 
     # Backward
 
@@ -244,32 +249,49 @@ class Runtime:
         self._running_backward().deliver(tape, call, grads)
 
     def _running_backward(self) -> Backward:
-        if self._backward is None:
+        backward = self._backward
+        if backward is None or backward.thread is not TURNS.caller() or not backward.is_running():
+            backward = Backward()
+            _torch.after_backward(self._final_callback(backward))
+            TURNS.take("a backward", _while_running(backward))
             self.settle()
-            backward = self._backward = Backward()
+            self._backward = backward
+        return backward
 
-            def finish() -> None:
-                try:
-                    hooks = backward.finish()
-                except BaseException:  # its traceback keeps this callback alive, past any `zero_grad`
-                    self._abandon_backward(backward)
-                    raise
-                self._backward = None
-                for hook in hooks:
-                    hook()
+    def _final_callback(self, backward: Backward) -> Callable[[], None]:
+        """Autograd drops the callback unrun when backward fails, which is the only sign we get."""
+        callback = functools.partial(self._finish_backward, backward)  # no traceback holds a partial
+        kept, thread = weakref.ref(callback, lambda _: self.unwind()), backward.thread
+        # On an accelerator, autograd's thread may still hold it when the caller has got the exception.
+        backward.is_running = lambda: (
+            kept() is not None and (_torch.in_backward() or threading.current_thread() is not thread)
+        )
+        return callback
 
-            # Autograd drops the callback unrun when backward fails, which is the only sign we get.
-            self._callback = weakref.ref(finish, lambda _: self._abandon_backward(backward))
-            _torch.after_backward(finish)
-        return self._backward
+    def _finish_backward(self, backward: Backward) -> None:
+        if self._backward is not backward:
+            raise RuntimeError(
+                "A backward went on after it had failed, or after another thread had used the model, so its "
+                "gradients are incomplete. Run a forward and its backward on one thread."
+            )
+        hooks = backward.finish()
+        self._backward, backward.is_running = None, _over
+        for hook in hooks:
+            hook()
 
-    def _abandon_backward(self, backward: Backward) -> None:
-        with self._abandoning:
-            if self._backward is backward:
-                self._backward = None
-                self._owed += backward.abandon()
-            if self._backward is None:
-                self._callback = None
+
+def _over() -> bool:
+    return False
+
+
+def _while_running(running: Pass) -> Callable[[], bool]:
+    """A test for the pass's turn, which outlasts the pass and must not keep its model alive."""
+    reference = weakref.ref(running)
+    return lambda: (found := reference()) is not None and found.is_running()
+
+
+def _is_captures(hook: Callable[..., Any]) -> bool:
+    return isinstance(getattr(hook, "__self__", None), Capture)
 
 
 def _frozen(handle: FlatParamHandle, trainable: tuple[bool, ...]) -> str:
@@ -293,14 +315,14 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-def _refuse_backward(handle: FlatParamHandle) -> tuple[Any, Any]:
-    """Bind the summoned weights anew for one forward. Returns what to bind again after it."""
+def _refuse_backward(handle: FlatParamHandle, frame: Frame) -> None:
+    """Bind the summoned weights anew for one forward."""
     bindings = handle.bindings()
     assert bindings is not None
     current: list[Any] = bindings.current()
+    frame.summoned.append((bindings, current))
     guarded = _NoBackward.apply(*current)
     bindings.show([new if old.requires_grad else old for old, new in zip(current, guarded, strict=True)])
-    return bindings, current
 
 
 RUNTIME = Runtime()

@@ -12,15 +12,16 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch.distributed as dist
-
 from .._base import _torch
+from .._comm import own_rank
 
 
 class Turn(NamedTuple):
     call: str
     thread: threading.Thread
     is_running: Callable[[], bool]
+    #: What to call if it succeeds. None for a forward or a backward.
+    endings: list[Callable[[], None]] | None
 
 
 class Turns:
@@ -42,16 +43,18 @@ class Turns:
             return self.behind_autograd
         return threading.current_thread()
 
-    def take(self, call: str, is_running: Callable[[], bool]) -> Turn | None:
+    def take(
+        self, call: str, is_running: Callable[[], bool], endings: list[Callable[[], None]] | None = None
+    ) -> Turn | None:
         """Begin a turn. If the caller is already inside one, return that instead."""
         thread = self.caller()
         with self._taking:
             turn = self.current
             if turn is None:
-                self._last = Turn(call, thread, is_running)
+                self._last = Turn(call, thread, is_running, endings)
             elif turn.thread is not thread:
                 raise RuntimeError(
-                    f"On rank {dist.get_rank()}, {call} on thread {thread.name!r} cannot run during "
+                    f"On rank {own_rank()}, {call} on thread {thread.name!r} cannot run during "
                     f"{turn.call} on another thread, {turn.thread.name!r}. The ranks could not keep such "
                     "calls in one order, so make them from one thread at a time."
                 )

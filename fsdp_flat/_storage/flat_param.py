@@ -11,7 +11,7 @@ from torch import nn
 
 from .._base import _torch
 from .._base.layout import Layout, cut_for
-from .._comm import Gather, Pending, Shard
+from .._comm import Gather, Shard
 from .._comm.options import Options
 from .._comm.topology import Topology
 from .._params.bindings import Bindings
@@ -241,13 +241,9 @@ class FlatParamHandle:
 
     def reshard(self) -> None:
         """Give up the gathered copy, if there is one."""
-        if self.gather is not None:
-            self.detach_gather()()
-
-    def detach_gather(self) -> Pending:
-        """Forget the gathered copy now. The call returned waits for it and gives it back."""
         gather, self.gather = self.gather, None
-        return gather.release if gather else lambda: None
+        if gather is not None:
+            gather.release()
 
     def views(self) -> list[torch.Tensor]:
         """Wait for the gathered copy, and return each original's view of it."""

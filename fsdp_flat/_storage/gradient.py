@@ -50,8 +50,6 @@ class Gradient:
         self._reduced: Buffer | None = None  # lasts from step to step
         self._dtype = params[0].dtype  # of what `_reduced` holds
         self._began = False  # whether this backward has begun to write `_reduced`
-        #: Grows when a backward fails.
-        self.attempt = 0
         self._done: Event = None
         self._sheds = False
 
@@ -98,7 +96,7 @@ class Gradient:
 
     def reduce(self, unit: str) -> Iterator[None]:
         """Average the gradients over all ranks. It yields wherever it has left work under way."""
-        cut, pool, dtype, attempt = self._cut, self._pool, self._reduce_dtype(), self.attempt
+        cut, pool, dtype = self._cut, self._pool, self._reduce_dtype()
         grads, used = self._take_fresh()
         if self.unreduced is not None and not self._began:
             self.unreduced.add(grads, used)
@@ -115,13 +113,12 @@ class Gradient:
         with _torch.profiler_label("wait", unit):
             done, lane = pending(), Lane.REDUCE
         mean = out.flat(dtype, cut.own.numel)
-        if self.replicas is not None and attempt == self.attempt:
+        if self.replicas is not None:
             pending = self.replicas.all_reduce(mean, done, unit)
             yield
             done, lane = pending(), Lane.REPLICATE
         if not direct:
-            if attempt == self.attempt:
-                done = self._deposit(mean, adding, done, Lane.DOWNLOAD if self._offloaded else lane)
+            done = self._deposit(mean, adding, done, Lane.DOWNLOAD if self._offloaded else lane)
             pool.give(out, done)
         self._done = done
 
@@ -153,9 +150,8 @@ class Gradient:
         self._done = None
 
     def abandon(self) -> None:
-        """After a failed backward: reductions under way will finish without changing any `.grad`."""
+        """After a failed backward, whose reductions under way are dropped."""
         self._fresh, self.used, self._began = None, 0, False
-        self.attempt += 1
         self.hooks.release()
         self.reveal()
         if any(param.grad is not None for param in self._params):

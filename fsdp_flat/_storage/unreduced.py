@@ -45,11 +45,11 @@ class Unreduced:
         """Add whole gradients, one or None for each original, which belong to the params in `used`."""
         self._take_off_params()
         pairs = [pair for pair in zip(self.views, grads, strict=True) if pair[1] is not None]
-        if pairs:
-            torch._foreach_add_(*zip(*pairs, strict=True))
         for index, whole in enumerate(self._wholes):
             if used >> index & 1:
                 self.grads.setdefault(index, whole)
+        if pairs:
+            torch._foreach_add_(*zip(*pairs, strict=True))
 
     def put_on_params(self) -> None:
         if not self._on_params:

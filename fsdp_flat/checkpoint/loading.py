@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_map_only
 from .._base._torch import no_torch_function
 from .._comm.outcomes import together
 from .._construction.survey import flat_key
+from .._runtime.operations import operation
 from .._runtime.unit import WRAPPED, UnitModule, wrappers_in
+from .._runtime.updates import loading
 from .._storage.flat_param import FlatParamHandle, handle_of
 from ..api import StateDictType
 from . import _torch, scattering, settings
@@ -162,6 +164,7 @@ def is_needed(module: nn.Module) -> bool:
     return bool(wrappers_in(module)) or not all(handle.bound for handle in handles_in(module))
 
 
+@operation("load_state_dict()")
 def load_as_set(model: nn.Module, state: Any, strict: bool, assign: bool) -> Any:
     """`model.load_state_dict`, which follows `state_dict_type`. All ranks must call it."""
     chosen, handles = settings.of(model), set(sharded_handles(model, "load_state_dict()"))
@@ -211,8 +214,9 @@ def load_state_dict(
         for undo in reversed(walk.undo):
             undo()
         raise
-    for handle, values in sources.items():
-        _write(handle, targets[handle], values)
+    with loading(handles, "load_state_dict()"):
+        for handle, values in sources.items():
+            _write(handle, targets[handle], values)
     return walk.keys
 
 

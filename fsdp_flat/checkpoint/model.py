@@ -16,7 +16,9 @@ from torch import nn
 from .._comm import Transport
 from .._construction.survey import flat_key
 from .._features.summon import WHOLE_ELSEWHERE, check_at_rest, resting_handles
+from .._runtime.operations import ensure, operation
 from .._runtime.unit import Unit, modules_in, units_in
+from .._runtime.updates import check_usable
 from .._storage.flat_param import FlatParamHandle
 from .._storage.tensor_parallel import blocks_of
 from .names import handles_in, unit_around
@@ -51,14 +53,16 @@ def showing(shown: dict[FlatParamHandle, Sequence[Any]]) -> Iterator[None]:
         for handle, tensors in shown.items():
             bindings = handle.bindings()
             assert bindings is not None
-            stack.callback(bindings.rest)
+            stack.callback(ensure(bindings.rest))
             bindings.show_values(tensors)
         yield
 
 
+@operation("state_dict()")
 def take_state_dict(module: nn.Module, form: Form, destination: Any, collect: Callable[[], Any]) -> Any:
     """Have `collect` make the dict while the values are shown. All ranks must call it."""
     handles = sharded_handles(module, "state_dict()", needs_others=form.is_snapshot)
+    check_usable(handles, "state_dict()")
     with torch.inference_mode(False):
         values = _values(handles, form)
     if not form.kept:
@@ -67,13 +71,18 @@ def take_state_dict(module: nn.Module, form: Form, destination: Any, collect: Ca
     if form.kind is Kind.WHOLE:
         _keep_ties(values, destination or {})
     modules = [each for each in modules_in(module) if each not in SAVING]
+
+    @ensure
+    def end() -> None:
+        for each in modules:
+            SAVING.pop(each, None)
+
     try:
         SAVING.update(dict.fromkeys(modules, form))
         with showing(values):
             state = collect()
     finally:
-        for each in modules:
-            SAVING.pop(each, None)
+        end()
     # Buffers and ignored parameters follow the form too.
     copies = form.kind in (Kind.ROWS, Kind.DTENSORS)
     if form.to_cpu or copies:

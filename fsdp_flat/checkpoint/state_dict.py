@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._construction.survey import named_modules
+from .._runtime.operations import operation
 from .._storage.flat_param import params_of
 from .._storage.unreduced import attach_grad
 from . import loading, optimizer_loading, raw_state, scattering
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 Optimizers = Optimizer | Iterable[Optimizer]
 
 
+@operation("get_model_state_dict()")
 def get_model_state_dict(
     model: nn.Module, *, submodules: set[nn.Module] | None = None, options: "StateDictOptions | None" = None
 ) -> dict[str, Any]:
@@ -58,6 +60,7 @@ def get_model_state_dict(
     return result
 
 
+@operation("get_optimizer_state_dict()")
 def get_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizers,
@@ -85,6 +88,7 @@ def get_optimizer_state_dict(
     return _flattened(state) if state and chosen.flatten_optimizer_state_dict else state
 
 
+@operation("get_state_dict()")
 def get_state_dict(
     model: nn.Module,
     optimizers: Optimizers,
@@ -99,6 +103,7 @@ def get_state_dict(
     )
 
 
+@operation("set_model_state_dict()")
 def set_model_state_dict(
     model: nn.Module, model_state_dict: Mapping[str, Any], *, options: "StateDictOptions | None" = None
 ) -> Any:
@@ -111,6 +116,7 @@ def set_model_state_dict(
     )
 
 
+@operation("set_optimizer_state_dict()")
 def set_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizers,
@@ -123,6 +129,7 @@ def set_optimizer_state_dict(
         optimizer.load_state_dict(loadable)
 
 
+@operation("set_state_dict()")
 def set_state_dict(
     model: nn.Module,
     optimizers: Optimizers,

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from .._runtime.operations import operation
 from .._runtime.unit import WRAPPED, UnitModule
 from ..api import (
     FullOptimStateDictConfig,
@@ -38,6 +39,7 @@ class CheckpointMethods(UnitModule):
 
     # The model
 
+    @operation("state_dict()")
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """The state dict, in the form that `state_dict_type` has set. All ranks must call it."""
         for hook in self._state_dict_pre_hooks.values():
@@ -233,6 +235,7 @@ def _names(model: nn.Module, optim: Optimizer | None, group: dist.ProcessGroup |
     return names
 
 
+@operation("optim_state_dict()")
 def _gather(
     model: nn.Module,
     optim: Optimizer,
@@ -246,6 +249,7 @@ def _gather(
     return optimizer.named_state(names, groups, raw, settings.form_for(config, model))
 
 
+@operation("optim_state_dict_to_load()")
 def _to_load(
     saved: Any,
     model: nn.Module,

@@ -15,7 +15,7 @@ from .._params.placeholder import describes, operation_name
 from .._patches.elementwise import RUNNING, Stepping, bare_step, is_torchs, running, steps_alike
 from .._patches.fit import check_fit
 from .._patches.steps import after_gradients
-from .._runtime.runtime import RUNTIME
+from .._runtime.operations import operation
 from .._runtime.unit import handles_of, units_in
 from .._storage.flat_param import FlatParamHandle, handle_of, params_of
 from ..checkpoint import raw_state
@@ -78,9 +78,9 @@ class StepInBackward:
             handle.gradient.follower = functools.partial(self._follow, handle)
         self._end_batch()
 
+    @operation("StepInBackward.remove()")
     def remove(self) -> None:
         """Go back to the usual step."""
-        RUNTIME.settle()
         self._end_batch()
         self._hook.remove()
         for handle in self._handles:
@@ -125,15 +125,13 @@ class StepInBackward:
         if gradient.calls != 1:  # more gradients may come, so `optimizer.step()` does this one
             yield from reduction
             return
-        attempt, action = gradient.attempt, f"updated {handle.label} in backward"
+        action = f"updated {handle.label} in backward"
         next(reduction)
         # Which parameters any rank used. It also shows that no rank still computes from the shard.
         shards, *replicas = (group.channel for group in handle.topology.groups)
         posted = shards.post(action, bits=gradient.used)
         yield
         yield from reduction
-        if attempt != gradient.attempt:
-            return
         gradient.used = shards.collect(posted).bits
         for channel in replicas:
             gradient.used = channel.agree(action, bits=gradient.used).bits

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._features.clip import check_reduced
 from .._params.placeholder import COPY_REFUSAL
+from .._runtime.operations import operation
 from .._storage.flat_param import handle_of, params_of
 from .._storage.unreduced import attach_grad
 from ..errors import RankError, ShardedError
@@ -71,6 +72,7 @@ class WholeOptimizer(Optimizer):
                 del self._inner.param_groups[len(self.param_groups) :]
                 raise
 
+    @operation("optimizer.step()")
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Update the parameters that have a gradient. All ranks must call it."""
         with torch.enable_grad():

@@ -1,10 +1,11 @@
 """The order of work on an accelerator's streams, checked on simulated ones."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import itertools
-import socket
+import os
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
@@ -21,6 +22,8 @@ from stream_scripts import (
     backward,
     clip_and_inspect,
     evaluate_and_decay,
+    fail,
+    fail_in_backward,
     hooked,
     recover,
     recover_in_place,
@@ -35,6 +38,7 @@ import fsdp_flat
 from fsdp_flat import CPUOffload, ShardingStrategy
 from fsdp_flat._comm import CollectiveTransport
 from fsdp_flat._comm.control import links
+from fsdp_flat._comm.control.messages import Wire
 from fsdp_flat._comm.streams import Lane
 from fsdp_flat._runtime.passes import Backward
 from fsdp_flat.testing import run
@@ -246,13 +250,70 @@ def test_under_nccl_ranks_are_checked_when_backward_ends():
     run(body)
 
 
+def fail_apart(simulation, model, failure):
+    """One step in which this rank raises at `failure`, a hook and a block's number, or not at all."""
+    backward(model, 0)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(simulation, "runs_ahead", True))
+        stack.enter_context(pytest.raises(ArithmeticError if failure else fsdp_flat.OutOfStepError))
+        if failure:
+            stack.enter_context(model.blocks[failure[1]].up.register_forward_hook(failure[0]))
+        backward(model, 1)
+    model.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "failures"),
+    [
+        ("FULL_SHARD", [(fail, 0), (fail, 3), (fail_in_backward, 1)]),
+        ("FULL_SHARD", [None, (fail, 1), None]),
+        ("NO_SHARD", [(fail_in_backward, 0), (fail_in_backward, 3), (fail_in_backward, 2)]),
+    ],
+    ids=["all_ranks", "one_rank", "replicas"],
+)
+def test_under_nccl_ranks_that_fail_in_different_units_train_on(failures, strategy):
+    scenario = Scenario(train, strategy, "nccl", False, make=lambda: Net(5))
+
+    def body():
+        plain, failure = seeded(scenario.make), failures[dist.get_rank()]
+        train(plain, sgd(plain))
+        with Simulation("nccl", False).installed() as simulation:
+            model = wrap(scenario)
+            fail_apart(simulation, model, failure)
+            if failure and None in failures:
+                with pytest.raises(fsdp_flat.OutOfStepError, match="rank 1 raised an exception"):
+                    backward(model, 0)
+            train(model, sgd(model))
+        assert first_race(list(simulation.trace)) is None
+        assert_same_params(model, plain)
+
+    run(body, 3)
+
+
+def test_under_nccl_a_mesh_whose_ranks_fail_in_different_units_must_restart():
+    scenario = Scenario(train, "HYBRID_SHARD", "nccl", False, make=lambda: Net(5))
+
+    def body():
+        spare = dist.new_group()
+        with Simulation("nccl", False).installed() as simulation:
+            model = wrap(scenario)
+            fail_apart(simulation, model, (fail, 3 if dist.get_rank() == 1 else 0))
+            simulation.runs_ahead = True
+            for _ in range(2):
+                with pytest.raises(fsdp_flat.RankLostError, match=r"The job must restart: .*rank 1 "):
+                    backward(model, 0)
+        dist.barrier(spare)
+        os._exit(0)  # gloo would wait for the collectives that have no partner
+
+    run(body, 4, env={"LOCAL_WORLD_SIZE": "2"}, dies=range(4))
+
+
 def test_side_channel_messages_do_not_grow_with_units():
     def messages_in_a_step(depth):
         with Simulation("nccl", False).installed():
             model = shard(Net(depth), transport="collective")
             backward(model, 0)
-            send = mock.Mock(wraps=socket.socket.send)
-            with mock.patch.object(socket.socket, "send", lambda *args: send(*args)):
+            with mock.patch.object(Wire, "add", autospec=True, side_effect=Wire.add) as send:
                 backward(model, 1)
         return send.call_count
 

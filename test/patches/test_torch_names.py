@@ -35,6 +35,13 @@ def test_collectives_on_flat_tensors_do_not_warn():
     assert own.item() == 2 * (dist.get_rank() + 1)
 
 
+def test_inference_mode_can_be_left_for_a_while():
+    with torch.inference_mode():
+        with _torch.inference_mode(False):
+            assert not torch.ones(1).is_inference()
+        assert torch.ones(1).is_inference()
+
+
 def test_an_alias_shares_memory_and_version_but_is_no_view():
     class Quiet(torch.Tensor):
         __torch_function__ = _torch.no_torch_function
@@ -148,6 +155,14 @@ def test_a_groups_timeout_and_whether_it_exists():
     assert _torch.group_exists(group)
     dist.destroy_process_group(group)
     assert not _torch.group_exists(group)
+
+
+@distributed
+def test_a_backend_counts_a_collective_when_it_is_launched():
+    before = _torch.launch_count(dist.group.WORLD, torch.device("cpu"))
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    assert _torch.launch_count(dist.group.WORLD, torch.device("cpu")) == before + 1
+    work.wait()
 
 
 @in_a_rank

@@ -124,6 +124,8 @@ class Simulation(streams.Streams):
         #: How many buffers were allocated, by the pool or for gradients.
         self.buffers_allocated = 0
         self.backend, self._offload = backend, offload
+        #: Whether NCCL's host goes on though no other rank has launched its collective. It gets no result.
+        self.runs_ahead = False
         self._current = COMPUTE
         self._serials = itertools.count(1)
         self._memory = {}
@@ -248,6 +250,8 @@ class Simulation(streams.Streams):
         return give(pool, buffer, *args, **kwargs)
 
     def _wait_for_work(self, wait, work, *args, **kwargs):
+        if self.runs_ahead:
+            return True
         with _disable_current_modes():  # gloo finishes some collectives here, with temporaries of its own
             done = wait(work, *args, **kwargs)
         self._follow(self._current, self._works.pop(work, None))

@@ -40,11 +40,10 @@ class CollectiveTransport(Transport):
         action = f"averaged the gradients of {unit}"
         if not self._on_host:
             return self._launch(Lane.REPLICATE, after, action, dist.all_reduce, tensor, op=dist.ReduceOp.AVG)
-
-        def divide_and_sum(shard: torch.Tensor, **options: Any) -> Any:
-            return dist.all_reduce(shard.div_(self.group.size), **options)  # a sum could overflow
-
-        return self._launch(Lane.REPLICATE, after, action, divide_and_sum, tensor)
+        with self.streams.on(Lane.REPLICATE):
+            self.streams.wait(after)
+            tensor.div_(self.group.size)  # first, as a sum could overflow
+        return self._launch(Lane.REPLICATE, None, action, dist.all_reduce, tensor)
 
     def _reduce(self, whole: torch.Tensor, mean: torch.Tensor, action: str) -> Pending:
         if not self._on_host:
@@ -85,17 +84,18 @@ class CollectiveTransport(Transport):
         *tensors: torch.Tensor,
         **options: Any,
     ) -> Pending:
-        if self._on_host:
-            self.channel.agree(action)  # gloo aborts the process when collectives do not match
-        else:
-            self.channel.note(action)
+        def call() -> Any:
+            with self.streams.on(lane):
+                # Without `async_op`, NCCL enqueues on the current stream and the host goes on.
+                return collective(*tensors, group=self.group.process_group, async_op=self._on_host, **options)
+
         self.streams.wait(after, lane)
-        with self.streams.on(lane):
-            # Without `async_op`, NCCL enqueues on the current stream and the host goes on.
-            work = collective(*tensors, group=self.group.process_group, async_op=self._on_host, **options)
         if not self._on_host:
+            self.group.launch_ahead(action, call, self.device, collective.__name__, *tensors)
             enqueued = self.streams.record(lane)
             return lambda: enqueued
+        # Gloo aborts the process when collectives do not match.
+        work = self.group.launch_together(action, call, self.device)
 
         def finish() -> Event:
             with self.streams.on(lane):
@@ -122,7 +122,13 @@ class HookTransport(CollectiveTransport):
         self._hook, self._state, self._sharded = hook, state, sharded
 
     def _reduce(self, whole: torch.Tensor, mean: torch.Tensor, action: str) -> Pending:
+        called = False
+
         def call_hook(**_: Any) -> None:
+            nonlocal called
+            if called:  # and cut short, perhaps after it had changed the gradient
+                return
+            called = True
             # Aliases, because torch's low-precision hooks assign to `.data`.
             kind = _HostGradient if whole.is_cpu else torch.Tensor
             grad, output = whole.detach().as_subclass(kind), mean.detach().as_subclass(kind)

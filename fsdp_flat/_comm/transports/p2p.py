@@ -27,6 +27,10 @@ class P2PTransport(Transport):
         self._in_flight = 0
         return super().close(action, bits)
 
+    def abandon(self, action: str) -> None:
+        self._in_flight = 0
+        super().abandon(action)
+
     def reduce_scatter(self, grads: Tensors, cut: Cut, dtype: torch.dtype, out: Buffer, unit: str) -> Pending:
         numel, peers, nbytes = cut.own.numel, self.group.size - 1, cut.own.numel * dtype.itemsize
         boxes = self.pool.take(2 * peers * nbytes)  # one to send to each peer, then one to receive from each
@@ -51,6 +55,7 @@ class P2PTransport(Transport):
         return self._swap([own] * len(shards), shards, action)
 
     def _swap(self, sent: list[memoryview], received: list[memoryview], action: str) -> Pending:
+        self.channel.check_ready()
         cache = self.group.cache
         if Wires not in cache or cache[Wires].epoch != self.channel.epoch:
             self.channel.note(action)  # comes before the rounds of connecting

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..._base import _torch
 from ..._base.layout import Cut
 from ..._base.pages import drop_private_pages, prefault
 from ...errors import OutOfStepError
@@ -29,6 +30,8 @@ _CACHE_LINE = 64
 class _SharedShard(Shard):
     #: This rank's slices of the shared copies in other dtypes.
     casts: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
+    #: The epoch in which they were made. An exception may have left some ranks without the last.
+    epoch: int = -1
 
 
 class _CopyOnWrite(Gather):
@@ -157,6 +160,9 @@ class ShmTransport(Transport):
 
     def publish(self, shard: Shard, dtype: torch.dtype) -> None:
         assert isinstance(shard, _SharedShard)
+        if shard.epoch != self.channel.epoch:
+            own = shard.local.dtype
+            shard.resident, shard.casts, shard.epoch = {own: shard.resident[own]}, {}, self.channel.epoch
         if dtype not in shard.resident:
             local, region = self._share(shard.cut, dtype)
             prefault(local)
@@ -222,6 +228,6 @@ class ShmTransport(Transport):
         begin = cut.before.numel * dtype.itemsize
         # A storage of its own, or `torch.save` of a parameter would write every rank's slice.
         own = region.shared[begin : begin + cut.own.numel * dtype.itemsize]
-        with torch.inference_mode(False):
+        with _torch.inference_mode(False):
             local = torch.empty(0, dtype=dtype, device="cpu").set_(own)
         return local, region

@@ -134,8 +134,13 @@ class Transport:
         return posted.bits
 
     def abandon(self, action: str) -> None:
-        """In place of `close`, after an exception: tell the other ranks, and do not wait for them."""
+        """In place of `close`, after an exception: tell the other ranks, and do not wait for them.
+
+        Operations under way may then be dropped, with their buffers. It can be called again.
+        """
         self.channel.fail(action)
+        for lane in Lane:  # the allocator will reuse that memory on the compute stream
+            self.streams.wait(self.streams.record(lane))
 
     def finish_uploads(self) -> None:
         # The host may write an offloaded shard at any time from now on.
