@@ -1,21 +1,23 @@
-"""Ranks that are slow, die or run out of file descriptors while they connect."""
+"""Ranks that are slow, die or run out of file descriptors while they connect, and unusual groups."""
 
 import contextlib
+import multiprocessing
 import os
 import resource
 import signal
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
-from common import assert_same_grads, backward_both, pair, seeded, shard
+from common import STRATEGIES, TRANSPORTS, assert_same_grads, backward_both, loss, pair, seeded, shard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdp_flat import RankLostError
+from fsdp_flat import RankLostError, ShardingStrategy
 from fsdp_flat._comm.control import links
 from fsdp_flat._comm.control.addresses import selects
-from fsdp_flat.testing import distributed
+from fsdp_flat.testing import distributed, run
 
 NAMES = st.text("abc01", min_size=1, max_size=3)
 
@@ -70,6 +72,39 @@ def test_a_rank_without_file_descriptors_says_so_and_holds_nobody_up(spare):
                 os.close(descriptor) if number < spare else held.callback(os.close, descriptor)
             shard(module)
     dist.barrier()  # so the others did not wait for its exit
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_group_that_was_made_by_hand_needs_no_default_group(transport, tmp_path):
+    def train():
+        rank, gloo = int(os.environ["RANK"]), dist.ProcessGroup.BackendType.GLOO
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        group = dist.ProcessGroup(store, rank, 2)
+        group._set_default_backend(gloo)
+        group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, 2))
+        for strategy in STRATEGIES:
+            plain, model = pair(process_group=group, transport=transport, sharding_strategy=strategy)
+            loss(model, rank).backward()
+            ((loss(plain, 0) + loss(plain, 1)) / 2).backward()
+            assert_same_grads(model, plain)
+            torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+        with pytest.raises(ValueError, match="On rank 1: transport" if rank == 0 else "transport must be"):
+            shard(seeded(), process_group=group, transport=["auto", "post"][rank])
+
+    run(train, backend=None)
+
+
+@distributed(1)
+def test_a_process_that_has_trained_alone_can_fork_ranks():
+    def train():
+        plain, model = pair(sharding_strategy=ShardingStrategy.NO_SHARD)
+        backward_both(plain, model)
+        assert_same_grads(model, plain)
+
+    train()
+    dist.destroy_process_group()
+    multiprocessing.current_process().daemon = False
+    run(train, timeout=30)
 
 
 @settings(deadline=None, derandomize=True, database=None)
