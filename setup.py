@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 README = Path(__file__).with_name("README.md")
 EXAMPLES = ["numpy", "tqdm"]
+EXPORT = ["numpy", "safetensors>=0.5", "tqdm"]
 # The integrations override methods of these libraries, so the bounds are the series that we test with.
 ACCELERATE = ["accelerate>=1.16,<2"]
 TRANSFORMERS = [*ACCELERATE, "transformers>=5.27,<6"]
@@ -19,6 +20,8 @@ TESTS = [
     "pytest-xdist>=3.5",
     "setuptools>=70.1",
 ]
+# An S3 client, and a server for it on the loopback interface. `moto[server]` would add all of AWS.
+S3_TESTS = ["s3fs>=2025.1", "moto[s3]>=5", "flask>=3", "flask-cors>=4"]
 
 setup(
     name="fsdp_flat",
@@ -34,11 +37,12 @@ setup(
     install_requires=["torch>=2.11"],
     extras_require={
         "examples": EXAMPLES,
+        "export": EXPORT,
         "accelerate": ACCELERATE,
         "transformers": TRANSFORMERS,
         "peft": PEFT,
         "lightning": LIGHTNING,
-        "dev": [*EXAMPLES, *PEFT, *LIGHTNING, *LINTERS, *TESTS],
+        "dev": [*EXAMPLES, *EXPORT, *PEFT, *LIGHTNING, *LINTERS, *TESTS, *S3_TESTS],
     },
     classifiers=[
         "Programming Language :: Python :: 3",

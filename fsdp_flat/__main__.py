@@ -1,10 +1,11 @@
-"""The command line: `python -m fsdp_flat plan MODEL --world-size N`."""
+"""The command line: `python -m fsdp_flat` with `plan`, `export` or `inspect`."""
 
 import argparse
 import importlib
 import json
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,15 @@ _OPTIMIZERS = {
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m fsdp_flat")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., Any]:
+        each = commands.add_parser(name, help=summary, description=summary)
+        each.set_defaults(handler=run)
+        return each.add_argument
+
     summary = "Predict each rank's memory and traffic for a transformers model, from its config alone."
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "plan", help=summary, description=summary
-    )
-    add = command.add_argument
+    add = command("plan", _plan, summary)
     add("model", metavar="MODEL", help="a Hugging Face name, a config.json, or a folder with one")
     add("--world-size", type=int, required=True, metavar="N", help="the number of ranks")
     add(
@@ -51,7 +56,32 @@ def _parser() -> argparse.ArgumentParser:
     add("--reduce-dtype", choices=_DTYPES, help="mixed precision: the dtype to average gradients in")
     add("--optimizer", choices=_OPTIMIZERS, default="adamw", help="default: %(default)s")
     add("--cpu-offload", action="store_true", help="keep shards, gradients and optimizer state on the host")
+
+    add = command("export", _export, "Turn a checkpoint into safetensors files that from_pretrained reads.")
+    add("run", metavar="RUN", help="a folder or URL that save_checkpoint has written")
+    add("out", metavar="OUT", type=Path, help="a local folder that has no model.safetensors yet")
+    add("--earlier", type=int, default=0, metavar="N", help="which kept checkpoint; default: 0, the latest")
+    add("--dtype", choices=_DTYPES, help="cast floating-point tensors; default: as they were saved")
+    add("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="of a file; default: %(default)s")
+    add("--prefix", default="", metavar="NAME", help="export only this submodule, under its own keys")
+    add(
+        "--config",
+        type=Path,
+        metavar="PATH",
+        help="a config.json or its folder; default: the model's, as saved",
+    )
+
+    add = command("inspect", _inspect, "List the checkpoints in a folder, and verify their checksums.")
+    add("run", metavar="RUN", help="a folder or URL that save_checkpoint has written")
+    add("--keys", action="store_true", help="also list each tensor")
     return parser
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", text.upper())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 5GB, not {text!r}")
+    return int(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "G": 1e9}[match[2]])
 
 
 def _read_config(source: str, transformers: Any) -> Any:
@@ -99,8 +129,7 @@ def _meta_model(source: str, dtype: torch.dtype) -> nn.Module:
         return known[0](config).to(dtype)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
+def _plan(args: argparse.Namespace) -> None:
     dtypes = [name and getattr(torch, name) for name in (args.dtype, args.param_dtype, args.reduce_dtype)]
     try:
         model = _meta_model(args.model, dtypes[0])
@@ -120,6 +149,35 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ValueError as error:
         sys.exit(str(error))
     print(result)
+
+
+def _export(args: argparse.Namespace) -> None:
+    try:
+        from .checkpoint.folder.exporting import export
+    except ModuleNotFoundError as error:
+        sys.exit(f"Exporting needs {error.name}. Install fsdp_flat with its `export` extra.")
+    options = {"earlier": args.earlier, "prefix": args.prefix, "config": args.config}
+    dtype = args.dtype and getattr(torch, args.dtype)
+    try:
+        print(export(args.run, args.out, dtype=dtype, file_bytes=args.max_shard_size, **options))
+    except Exception as error:  # each kind of storage has its own
+        sys.exit(f"Cannot export {args.run}: {error}")
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from .checkpoint.folder.inspecting import inspect
+
+    try:
+        whole = inspect(args.run, keys=args.keys)
+    except Exception as error:
+        sys.exit(f"Cannot inspect {args.run}: {error}")
+    if not whole:
+        sys.exit(1)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    args.handler(args)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 Entry points
     wrapper             the wrapper's methods, as FSDP1 has them; `settings` resolves their configs
     state_dict          `get_state_dict` and its family, as torch has them
-    folder              `save_checkpoint` and `load_checkpoint`, through `files` and `reading`
+    folder              `save_checkpoint` and `load_checkpoint`, and the tools for their folder
     inner_modules       `state_dict` of the plain modules inside a unit
     raw_state           an optimizer's own `state_dict` and `load_state_dict`
 What all of them call
@@ -19,7 +19,7 @@ What those are built on
 from typing import Any
 
 from . import blocks  # noqa: F401  (lets torch.load read older files)
-from .folder import load_checkpoint, save_checkpoint
+from .folder import PendingSave, load_checkpoint, save_checkpoint, save_on_signal
 from .piece_tensor import PieceTensor
 from .state_dict import (
     get_model_state_dict,
@@ -31,6 +31,7 @@ from .state_dict import (
 )
 
 __all__ = [
+    "PendingSave",
     "PieceTensor",
     "StateDictOptions",
     "get_model_state_dict",
@@ -38,6 +39,7 @@ __all__ = [
     "get_state_dict",
     "load_checkpoint",
     "save_checkpoint",
+    "save_on_signal",
     "set_model_state_dict",
     "set_optimizer_state_dict",
     "set_state_dict",

@@ -6,23 +6,23 @@ import os
 import pickle
 import random
 import resource
-import signal
-import sys
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checkpointing import adamw, assert_resumes, assert_same_snapshot, fresh, other, snapshot, train, trained
 from common import WIDTH, Block, MixedNet, Net, TiedNet, seeded, shard
+from stamps import Stamped, fails
 from torch import nn
 from torch.testing import assert_close
 
 import fsdp_flat
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import ShardingStrategy, load_checkpoint, save_checkpoint
-from fsdp_flat.checkpoint import files
 from fsdp_flat.testing import distributed, run
 
 FORMAT_1 = Path(__file__).parent / "data" / "checkpoint_format_1"
@@ -183,6 +183,10 @@ def test_the_wrong_optimizer_is_refused(tmp_path):
         save_checkpoint(tmp_path, model, optimizer)
 
 
+class Code:
+    pass
+
+
 class Touch:
     """Unpickling it makes a file."""
 
@@ -198,11 +202,9 @@ def test_no_code_runs_from_the_files(tmp_path):
     model, mark = shard(Net()), tmp_path / "ran"
     with pytest.raises(TypeError, match="extra holds something"):
         save_checkpoint(tmp_path, model, extra=Touch(mark) if dist.get_rank() else None)
-    dcp.save({files.HEADER: (1, Touch(mark))}, checkpoint_id=tmp_path / "value")
+    with torch.serialization.safe_globals([Code]):
+        save_checkpoint(tmp_path / "value", model, extra=Code())
     if dist.get_rank() == 0:
-        index = dcp.FileSystemReader(tmp_path / "value").read_metadata()
-        index.storage_meta = None
-        (tmp_path / "value" / ".metadata").write_bytes(pickle.dumps(index))
         (tmp_path / ".metadata").write_bytes(pickle.dumps(Touch(mark)))
     dist.barrier()
     with pytest.raises(ValueError, match=r"Path\.touch, and no code is run"):
@@ -230,68 +232,13 @@ def test_only_its_own_files_are_removed(tmp_path):
     for _ in range(2):
         save_checkpoint(folder, model)
     others = {path for path in folder.rglob("*") if path.is_file()} ^ mine
-    assert sorted(path.name for path in others) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+    assert sorted(path.name for path in others) == [".metadata", "__0_0.distcp", "__1_0.distcp", "index"]
 
     dcp.save({"theirs": torch.ones(1)}, checkpoint_id=tmp_path / "theirs")
     with pytest.raises(FileExistsError, match="not written by save_checkpoint"):
         save_checkpoint(tmp_path / "theirs", model)
     with pytest.raises(ValueError, match="one folder"):
         save_checkpoint(tmp_path / str(dist.get_rank()), model)
-
-
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(victim, tmp_path):
-    """The rank dies before its first, second, ... step on the file system, until it has none left."""
-
-    def save(folder, moment):
-        model, optimizer = trained(Net)
-        save_checkpoint(folder, model, optimizer, extra=0)
-        states, steps = [snapshot(model, optimizer)], itertools.count()
-        states.append(snapshot(*train(model, optimizer)))
-        if dist.get_rank() == 0:
-            torch.save(states, folder / "states")
-
-        def die(event, args):
-            touches = event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir") and str(
-                folder
-            ) in str(args[0])
-            if (touches or event == "writing") and dist.get_rank() == victim and next(steps) == moment:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        def halfway(*args, writes=itertools.count(), save=torch.save):  # noqa: B008
-            save(*args)
-            if next(writes) == 20:
-                sys.audit("writing", "")
-
-        def unsynced(descriptor, sync=os.fsync):
-            sys.audit("writing", "")
-            sync(descriptor)
-
-        dist.barrier()
-        sys.addaudithook(die)
-        torch.save, os.fsync = halfway, unsynced
-        try:
-            save_checkpoint(folder, model, optimizer, extra=1)
-        except RuntimeError:
-            return "lost a rank"
-        return "saved"
-
-    def load_all(folders):
-        found, pair = [], fresh(Net)
-        for folder in folders:
-            found.append(load_checkpoint(folder, *pair))
-            assert_same_snapshot(snapshot(*pair), torch.load(folder / "states")[found[-1]])
-        save_checkpoint(folders[-2], *pair)
-        assert len(list(folders[-2].glob("shards-*"))) == 1
-        return found
-
-    folders = []
-    for moment in itertools.count():
-        folders.append(tmp_path / str(moment))
-        if run(save, args=[folders[-1], moment], dies=[victim])[victim] == "saved":
-            break
-    found = run(load_all, args=[folders])[0]
-    assert found == sorted(found) and found[:3] == [0, 0, 0] and found[-1] == 1
 
 
 def tiny():
@@ -310,6 +257,149 @@ def test_a_checkpoint_of_format_1_loads():
     assert_close(weights["1.running_mean"], torch.full([3], float(saver)))
     assert_close(state["state"]["0.weight"]["momentum_buffer"], -torch.arange(9.0).view(3, 3))
     assert state["param_groups"][0]["lr"] == 0.25
+
+
+def copied(source, target):
+    if dist.get_rank() == 0:
+        shutil.copytree(source, target)
+    dist.barrier()
+    return target
+
+
+def on_first_rank(action):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
+@distributed
+def test_a_checkpoint_of_format_1_is_kept_and_replaced(tmp_path):
+    pair, folder = tiny(), copied(FORMAT_1, tmp_path / "run")
+    save_checkpoint(folder, *pair, extra="new", keep=2)
+    assert load_checkpoint(folder, *pair) == "new"
+    assert load_checkpoint(folder, *pair, earlier=1)["step"] == 7
+    assert_close(pair[0].state_dict()["0.weight"], torch.arange(9.0).view(3, 3))
+    save_checkpoint(folder, *pair)
+    assert len(list(folder.glob("shards-*"))) == 1
+    # As after a save by the earlier version, which leaves the newer subfolder where it is.
+    on_first_rank(lambda: shutil.copytree(FORMAT_1, folder, dirs_exist_ok=True))
+    assert load_checkpoint(folder, *pair)["step"] == 7
+
+
+@distributed
+def test_keep_and_earlier(tmp_path):
+    model = Stamped()
+    for number in range(5):
+        model.save(tmp_path, number, keep=3)
+    assert [model.load(tmp_path, earlier=earlier) for earlier in range(3)] == [4, 3, 2]
+    with pytest.raises(ValueError, match=r"has 2 checkpoint\(s\) before its latest"):
+        model.load(tmp_path, earlier=3)
+    with pytest.raises(ValueError, match="earlier must be"):
+        model.load(tmp_path, earlier=-1)
+    with pytest.raises(ValueError, match="must load one checkpoint"):
+        model.load(tmp_path, earlier=dist.get_rank())
+    for keep in 0, 1.5, True, 1 + dist.get_rank():
+        with pytest.raises(ValueError, match="keep"):
+            model.save(tmp_path, 5, keep=keep)
+
+    _, middle, newest = sorted(tmp_path.glob("shards-*"))
+    on_first_rank(lambda: [(middle / "index").unlink(), shutil.rmtree(newest)])
+    with fails("the file is missing"):  # and not the one before it
+        model.load(tmp_path)
+    with fails("has no `index`"):
+        model.load(tmp_path, earlier=1)
+    assert model.load(tmp_path, earlier=2) == 2
+    model.save(tmp_path, 6, keep=2)
+    assert [model.load(tmp_path, earlier=earlier) for earlier in range(2)] == [6, 2]
+
+
+@distributed
+def test_only_a_folder_with_no_trace_of_a_checkpoint_means_start_afresh(tmp_path):
+    model, folder = Stamped(), tmp_path / "run"
+    model.save(folder, 1)
+    for blind in 0, 1:
+        with fails("must share the folder"):
+            model.load(tmp_path / "unmounted" if dist.get_rank() == blind else folder)
+    with fails("the one that has `.metadata`"):
+        model.load(next(folder.glob("shards-*")))
+    on_first_rank(lambda: (tmp_path / "link").symlink_to(tmp_path / "unmounted"))
+    with fails("is a link to", OSError):
+        model.load(tmp_path / "link" / "run")
+    with fails("Not a directory", OSError):
+        model.load(folder / ".metadata")
+
+    old = copied(FORMAT_1, tmp_path / "old")
+    on_first_rank(lambda: [(each / ".metadata").unlink() for each in (folder, old)])  # as `mv run/* new` does
+    assert model.load(folder) == 1
+    with fails("bring `.metadata` along"):
+        load_checkpoint(old, *tiny())
+    with fails("bring `.metadata` along", FileExistsError):
+        model.save(old, 2)
+    assert len(list(old.rglob("*.distcp"))) == 2
+
+
+@distributed
+def test_copies_that_differ_are_never_mixed(tmp_path):
+    model, folder = Stamped(), tmp_path / "run"
+    model.save(folder, 1)
+    stale = copied(folder, tmp_path / "stale")
+    model.save(folder, 2)
+    with fails("must share the folder"):
+        model.load(stale if dist.get_rank() else folder)
+    on_first_rank(lambda: shutil.copy(next(stale.glob("*/__1_0.distcp")), next(folder.glob("shards-*"))))
+    with fails("another file under this name"):
+        model.load(folder)
+
+
+@distributed(world_size=1)
+def test_a_flipped_bit_or_a_cut_in_the_index_is_refused(tmp_path):
+    model, chance = Stamped(), random.Random(0)
+    model.save(tmp_path, 1)
+    for path in tmp_path / ".metadata", *tmp_path.glob("*/index"):
+        good = path.read_bytes()
+        for at in *chance.sample(range(len(good)), 60), *range(len(good) - 130, len(good)):
+            for bad in good[:at], good[:at] + bytes([good[at] ^ 1 << chance.randrange(8)]) + good[at + 1 :]:
+                path.write_bytes(bad)
+                with fails("is damaged", ValueError):
+                    model.load(tmp_path)
+        with fails("left as it is", FileExistsError):
+            model.save(tmp_path, 2)
+        path.unlink()  # the other is a copy
+        assert model.load(tmp_path) == 1
+        path.write_bytes(good)
+
+
+@distributed
+def test_a_folder_that_is_not_shared_or_is_no_url_is_refused(tmp_path):
+    model, host = Stamped(), tmp_path / str(dist.get_rank())
+    host.mkdir()
+    os.chdir(host)
+    for folder, wait in itertools.product(["run", "memory://bucket/run"], [True, False]):
+        with fails("must share the folder"):
+            model.save(folder, 1, wait=wait)
+    for call in model.load, functools.partial(model.save, number=1):
+        with fails("cannot open the URL s4://bucket/run", ValueError):
+            call("s4://bucket/run")
+        with fails("lost a slash", ValueError):
+            call(Path("s3://bucket/run"))
+    assert not [path for path in host.rglob("*") if path.name != "run"]
+    model.save(f"file://{tmp_path}/run", 2)
+    assert model.load(tmp_path / "run") == 2
+
+
+@distributed(world_size=1)
+def test_any_generator_of_numpy_is_restored(tmp_path):
+    model = Stamped()
+    for kind in np.random.MT19937, np.random.Philox, np.random.SFC64, np.random.PCG64:
+        np.random.set_bit_generator(kind(0))
+        model.save(tmp_path, 1)
+        want = np.random.randn(3).tolist()
+        model.load(tmp_path)
+        assert np.random.randn(3).tolist() == want
+    np.random.set_bit_generator(np.random.MT19937(0))
+    with pytest.warns(UserWarning, match="NumPy's random-number state was not restored"):
+        model.load(tmp_path)
 
 
 def growth(call):

@@ -1,0 +1,81 @@
+"""`save_on_signal`: a signal to any rank becomes a save by all, between two steps."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ..._comm import any_rank
+from ..._runtime.operations import operation
+from .contents import checked_names, group_of
+from .saving import check_keep, save_checkpoint
+from .storage import storage_at
+
+
+@contextlib.contextmanager
+def save_on_signal(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    keep: int = 1,
+    signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
+    process_group: dist.ProcessGroup | None = None,
+) -> Iterator[Callable[..., bool]]:
+    """Within the block, `signals` ask for a checkpoint. Enter it on the main thread of all ranks.
+
+    It gives a function, `saved(extra=None)`, for all ranks to call at the end of each step. If any rank has
+    had a signal, that call saves as `save_checkpoint` does, and returns True on all ranks:
+
+        with save_on_signal("run", model, optimizer) as saved:
+            for step in range(first, steps):
+                ...
+                if saved({"step": step + 1}):
+                    break
+
+    A signal that comes after the last step is passed on to the earlier handler when the block ends.
+
+    Args:
+        process_group: The ranks that stop together. By default all do, so also all stages of a pipeline.
+    """
+    # Mistakes should show now, and not when there are seconds left to save.
+    check_keep(keep)
+    storage_at(folder)
+    group_of(checked_names(model, optimizer))
+    pid, received, just_saved = os.getpid(), [], False
+    earlier: dict[int, Any] = {}
+
+    def note(number: int, frame: Any) -> None:
+        if os.getpid() == pid:
+            received.append(number)
+        else:  # a forked worker, whose parent may be trying to end it
+            signal.signal(number, earlier[number])
+            signal.raise_signal(number)
+
+    @operation("saved() of save_on_signal")
+    def look(bit: bool) -> bool:
+        return any_rank(process_group, "looked for a signal at the end of a step", bit)
+
+    def saved(extra: Any = None) -> bool:
+        nonlocal just_saved
+        just_saved = False
+        if look(bool(received)):
+            save_checkpoint(folder, model, optimizer, extra, keep=keep)
+            received.clear()  # also those that came meanwhile, as the state is the same
+            just_saved = True
+        return just_saved
+
+    try:
+        for number in dict.fromkeys(signals):
+            earlier[number] = signal.signal(number, note) or signal.SIG_DFL  # None if it is not Python's
+        yield saved
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    if received and not just_saved:
+        signal.raise_signal(received[0])
