@@ -5,6 +5,7 @@ such as `step`, must be the same on all ranks that hold part of the parameter.
 """
 
 import copy
+import functools
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -167,19 +168,24 @@ def _export(
     handle: FlatParamHandle, agreed: list[_Description], states: list[State], owners: list[Any], form: Form
 ) -> list[State]:
     """The state of each original, from that of each of `handle.params`. All ranks must call it."""
-    own, device = handle.cut.own, handle.params[0].device
+    own, empty = handle.cut.own, functools.partial(torch.empty, device=handle.params[0].device)
     if not handle.use_orig_params:
         agreed = agreed * len(handle.originals)
     columns: dict[tuple[Any, torch.dtype], list[Any]] = {}
     for key, said in dict.fromkeys(item for description in agreed for item in description.items()):
         if not isinstance(said, torch.dtype):
             continue
-        pieces: list[Any] = [None] * len(agreed) if handle.use_orig_params else own.views(states[0][key])
-        for at, piece in enumerate(own.pieces if handle.use_orig_params else ()):
-            if agreed[at].get(key) == said:
-                pieces[at] = (
-                    states[at][key] if piece.numel else torch.empty(piece.shape, dtype=said, device=device)
-                )
+        if handle.use_orig_params:  # an empty piece has no state to take
+            pieces: list[Any] = [
+                None
+                if each.get(key) != said
+                else state[key]
+                if piece.numel
+                else empty(piece.shape, dtype=said)
+                for each, state, piece in zip(agreed, states, own.pieces, strict=True)
+            ]
+        else:
+            pieces = own.views(states[0][key])
         action = f"gathered the optimizer's `{key}` of {handle.label}"
         columns[key, said] = export(handle, pieces, said, form, action)
     results: list[State] = [{} for _ in agreed]

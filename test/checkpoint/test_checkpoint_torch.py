@@ -33,6 +33,8 @@ from torch.testing import assert_close
 import fsdp_flat.checkpoint as ours
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import ShardedError, ShardedStateDictConfig, ShardingStrategy, StateDictType
+from fsdp_flat._patches import fsdp1 as redirection
+from fsdp_flat._patches import module_loading
 from fsdp_flat.checkpoint import StateDictOptions
 from fsdp_flat.testing import distributed, run
 
@@ -309,3 +311,11 @@ def test_the_safetensors_writer_is_right_or_refused(tmp_path):
     dcp.load(weights, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path / "rows")))
     second.load_state_dict(weights)
     assert_close(second.state_dict(), seeded().state_dict(), rtol=0, atol=0)
+
+
+def test_the_patches_name_what_has_changed_in_torch(monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda self, state_dict, *, partial=False: None)
+    with pytest.raises(RuntimeError, match=r"nn\.Module\.load_state_dict.*partial"):
+        module_loading.install()
+    with pytest.raises(RuntimeError, match=r"static methods.*optim_state_dict"):
+        redirection._redirect(type("Changed", (), {"fsdp_modules": staticmethod(list)}))
