@@ -5,9 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from .piece_tensor import PieceTensor
-from .values import whole_shape
-
-__all__ = ["whole_shape"]
 
 
 def _restored(piece: PieceTensor, shape: Sequence[int], corner: Sequence[int]) -> PieceTensor:
