@@ -4,6 +4,8 @@ python examples/train_gpt.py                        starts its own ranks
 python examples/train_gpt.py --data book.txt        any text file
 python examples/train_gpt.py --resume               goes on from the last checkpoint in --out
 torchrun --nproc-per-node 2 examples/train_gpt.py   takes its ranks from torchrun
+
+SIGTERM or SIGUSR1 to any rank makes all ranks save after the step, and stop.
 """
 
 import argparse
@@ -25,7 +27,7 @@ from gpt import GPT, Block, Config
 from tqdm import tqdm
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
-from fsdp_flat import load_checkpoint, save_checkpoint
+from fsdp_flat import load_checkpoint, save_checkpoint, save_on_signal
 from fsdp_flat.wrap import ModuleWrapPolicy
 
 
@@ -63,22 +65,29 @@ def train(args: argparse.Namespace, text: torch.Tensor, device: torch.device) ->
     first, start = len(losses), time.perf_counter()
     steps = range(first, args.steps)
     bar = tqdm(steps, initial=first, total=args.steps, unit="step", disable=rank != 0, mininterval=0.5)
-    for step in bar:
-        inputs, targets = batch(text, args, step, device)
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
-        loss.backward()
-        model.clip_grad_norm_(1.0)  # By the norm over all ranks.
-        optimizer.step()
-        schedule.step()
+    with save_on_signal(folder, model, optimizer, keep=2) as saved:
+        for step in bar:
+            inputs, targets = batch(text, args, step, device)
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+            loss.backward()
+            model.clip_grad_norm_(1.0)  # By the norm over all ranks.
+            optimizer.step()
+            schedule.step()
 
-        total = loss.detach().clone()
-        dist.all_reduce(total)
-        losses.append(total.item() / ranks)
-        speed = (step + 1 - first) * ranks * inputs.numel() / (time.perf_counter() - start)
-        bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
-        if (step + 1) % args.save_every == 0:
-            save_checkpoint(folder, model, optimizer, {"schedule": schedule.state_dict(), "losses": losses})
+            total = loss.detach().clone()
+            dist.all_reduce(total)
+            losses.append(total.item() / ranks)
+            speed = (step + 1 - first) * ranks * inputs.numel() / (time.perf_counter() - start)
+            bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
+
+            progress = {"schedule": schedule.state_dict(), "losses": losses}
+            if saved(progress):
+                bar.close()
+                say(f"Saved after step {step + 1}, as a signal asked. Pass --resume to go on.")
+                return
+            if (step + 1) % args.save_every == 0:  # Training goes on while the files are written.
+                save_checkpoint(folder, model, optimizer, progress, keep=2, wait=False)
     say(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
 
     if steps:  # Otherwise there are no gradients to show.

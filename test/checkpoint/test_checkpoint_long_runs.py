@@ -76,6 +76,11 @@ def test_its_error_is_raised_on_all_ranks_by_the_next_save(tmp_path):
     with fails("No space left"):
         pending.wait()
     assert model.load(tmp_path) == 1 and len(list(tmp_path.iterdir())) == 2
+    with save_on_signal(tmp_path, model.model) as saved, before_each_step(full):
+        model.save(tmp_path, 4, wait=False)
+        signal.raise_signal(signal.SIGUSR1)
+        assert saved(4)  # but it does not cost a preempted job its last chance
+    assert model.load(tmp_path) == 4
     with pytest.raises(TypeError, match="extra holds something"):  # at once
         save_checkpoint(tmp_path, model.model, extra=object(), wait=False)
 
@@ -165,7 +170,7 @@ def test_a_signal_that_no_save_answers_is_not_swallowed(tmp_path):
         pass
 
 
-@pytest.mark.parametrize("during", ["save"])
+@pytest.mark.parametrize("during", ["forward", "backward", "step", "save"])
 @distributed
 def test_a_save_from_a_signal_handler_is_refused(during, tmp_path):
     def handler(*_):
@@ -183,12 +188,12 @@ def test_a_save_from_a_signal_handler_is_refused(during, tmp_path):
     signal.signal(signal.SIGUSR1, handler)
     if during == "forward":
         model.blocks[1].register_forward_hook(send)
-    value = loss(model)
     if during == "backward":
         model.blocks[1].register_full_backward_hook(send)
-        value = loss(model)
-    value.backward()
-    optimizer.step(send if during == "step" else None)
+    loss(model).backward()
+    if during == "step":
+        optimizer.register_step_post_hook(send)
+    optimizer.step()
     with before_each_step(send) if during == "save" else contextlib.nullcontext():
         save_checkpoint(tmp_path / "loop", model, optimizer)
     assert len(refusals) == 1 and "save_checkpoint() cannot run during" in refusals[0]

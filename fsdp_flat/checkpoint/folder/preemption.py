@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ..._comm import any_rank
 from ..._runtime.operations import operation
 from .contents import checked_names, group_of
-from .saving import check_keep, save_checkpoint
+from .saving import check_keep, finish_pending, save_checkpoint
 from .storage import storage_at
 
 
@@ -46,7 +46,7 @@ def save_on_signal(
     # Mistakes should show now, and not when there are seconds left to save.
     check_keep(keep)
     storage_at(folder)
-    group_of(checked_names(model, optimizer))
+    group = group_of(checked_names(model, optimizer))
     pid, received, just_saved = os.getpid(), [], False
     earlier: dict[int, Any] = {}
 
@@ -58,13 +58,18 @@ def save_on_signal(
             signal.raise_signal(number)
 
     @operation("saved() of save_on_signal")
-    def look(bit: bool) -> bool:
-        return any_rank(process_group, "looked for a signal at the end of a step", bit)
+    def is_asked() -> bool:
+        asked = any_rank(process_group, "looked for a signal at the end of a step", bool(received))
+        if asked:
+            # The failure of a save in the background has been logged, and must not stop this last one.
+            with contextlib.suppress(RuntimeError):
+                finish_pending(group)
+        return asked
 
     def saved(extra: Any = None) -> bool:
         nonlocal just_saved
         just_saved = False
-        if look(bool(received)):
+        if is_asked():
             save_checkpoint(folder, model, optimizer, extra, keep=keep)
             received.clear()  # also those that came meanwhile, as the state is the same
             just_saved = True

@@ -19,7 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..._base.collector import collector_paused
-from ..._comm import Group
+from ..._comm import Group, own_rank
 from ..._comm.outcomes import together
 from ..._runtime.operations import operation
 from ..._runtime.updates import check_whole
@@ -108,7 +108,7 @@ class PendingSave:
 
     def __init__(self, folder: "Folder", save: "Save", group: Group, keep: int) -> None:
         self._folder, self._save, self._group, self._keep = folder, save, group, keep
-        self._rank = dist.get_rank()  # the process group may be destroyed before the thread ends
+        self._rank = own_rank()  # the process group may be destroyed before the thread ends
         self._task: Task | None = None
         self._error: Exception | None = None
 
@@ -188,7 +188,7 @@ def _begin(folder: "Folder", part: "Part", group: Group, whole_job: bool) -> "Sa
     with together([group], "began save_checkpoint()"):
         if group.rank == 0:
             try:
-                made[0] = folder.begin(dist.get_rank(), whole_job)
+                made[0] = folder.begin(own_rank(), whole_job)
             except FileExistsError:
                 raise
             except Exception as error:
