@@ -261,10 +261,11 @@ class Runtime:
     def _final_callback(self, backward: Backward) -> Callable[[], None]:
         """Autograd drops the callback unrun when backward fails, which is the only sign we get."""
         callback = functools.partial(self._finish_backward, backward)  # no traceback holds a partial
-        kept, thread = weakref.ref(callback, lambda _: self.unwind()), backward.thread
+        # Twice, as Ctrl-C may cut one short, and `zero_grad` needs the parameters back in their modules.
+        kept, thread = [weakref.ref(callback, lambda _: self.unwind()) for _ in range(2)], backward.thread
         # On an accelerator, autograd's thread may still hold it when the caller has got the exception.
         backward.is_running = lambda: (
-            kept() is not None and (_torch.in_backward() or threading.current_thread() is not thread)
+            kept[0]() is not None and (_torch.in_backward() or threading.current_thread() is not thread)
         )
         return callback
 

@@ -106,6 +106,8 @@ def assert_survives(plain, model, work, moments=MOMENTS, **tolerances):
         at = draw.randrange(1, length + length // 4)
         with named(moment=at):
             _, kept = interrupted(functools.partial(work, model), at)
+            if work is summon:  # a `with` block that is left open ends when its traceback goes
+                kept = None
             again(lambda: start_afresh(model))
             torch.testing.assert_close(whole_grads(model), want, **tolerances)
             del kept

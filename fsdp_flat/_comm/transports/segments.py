@@ -61,7 +61,7 @@ class Segments:
     def __init__(self, channel: Channel, first: bool) -> None:
         self._channel, self._first = channel, first
         self._open: Region | None = None
-        self._used = 0
+        self._used, self._epoch = 0, channel.epoch
         self._reserved: dict[int, list[Region]] = collections.defaultdict(list)  # by size, the next one last
 
     def allocate(self, nbytes: int) -> Region:
@@ -71,6 +71,8 @@ class Segments:
         if ready := self._reserved.get(nbytes):
             self._channel.note(f"allocated {nbytes} bytes of shared memory at {ready[-1].position}")
             return ready.pop()
+        if self._epoch != self._channel.epoch:  # an exception may have left the ranks at different offsets
+            self._open, self._used, self._epoch = None, 0, self._channel.epoch
         self._channel.agree(f"allocated {nbytes} bytes of shared memory at {self._used}")
         if self._open is None or self._used + nbytes > self._open.shared.nbytes():
             if nbytes >= _SMALL_SEGMENT:

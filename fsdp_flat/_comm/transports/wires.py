@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Callable
 
+from ...errors import RankLostError
 from ..control import links
 from ..control.group import Group
 from ..control.messages import Wire
@@ -39,7 +40,11 @@ class Wires:
             return sorted(said, key=said.__getitem__)
 
         distances = list(range(1, group.size))
-        _, *ends = links.connect(group.rank, group.size, share, group.timeout(), distances)
+        try:
+            _, *ends = links.connect(group.rank, group.size, share, group.timeout(), distances)
+        except RankLostError:
+            channel.agree("could not connect to its peers")  # raises instead if a peer was only interrupted
+            raise
         self._wires = [
             _wire(group, peer, link, sending)
             for each, sending in zip(ends, (True, False), strict=True)
