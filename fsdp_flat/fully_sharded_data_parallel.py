@@ -319,9 +319,9 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         """Accumulate whole gradients on each rank. The next backward outside averages them."""
         self._require_root("no_sync", RuntimeError)
         gradients = [handle.gradient for handle in handles_of(units_in(self)) if handle.gradient.sync]
-        for gradient in gradients:
-            gradient.sync = False
         try:
+            for gradient in gradients:
+                gradient.sync = False
             yield
         finally:
             for gradient in gradients:

@@ -106,7 +106,7 @@ def assert_survives(plain, model, work, moments=MOMENTS, **tolerances):
         at = draw.randrange(1, length + length // 4)
         with named(moment=at):
             _, kept = interrupted(functools.partial(work, model), at)
-            if work is summon:  # a `with` block that is left open ends when its traceback goes
+            if work in (summon, accumulated):  # a `with` block that is left open ends with its traceback
                 kept = None
             again(lambda: start_afresh(model))
             torch.testing.assert_close(whole_grads(model), want, **tolerances)
@@ -207,6 +207,50 @@ def test_half_a_load_is_refused_until_a_whole_one(where, tmp_path):
             call(model)
     model.load_state_dict(state)
     trains_on(plain, model)
+
+
+@pytest.mark.parametrize("how", ["cut", "missed"])
+@distributed
+def test_half_a_step_is_not_saved_and_gets_a_warning(how, tmp_path):
+    model = shard(seeded())
+    optimizer = Halting(model.parameters()) if how == "cut" else sgd(model)
+    backward(model, 0)
+    if dist.get_rank() == 0:
+        optimizer.step()
+    elif how == "cut":
+        with pytest.raises(KeyboardInterrupt), mock.patch.object(optimizer, "halfway", interrupt):
+            optimizer.step()
+    with pytest.raises(RuntimeError, match=r"cut short: .*rank 1.* `step` for"):
+        again(lambda: save_checkpoint(tmp_path / "run", model))
+    with logged() as lines:
+        train(model, optimizer=optimizer)
+    if dist.get_rank() == 1:
+        assert len(lines) == 1 and "half an optimizer's step" in lines[0]
+    save_checkpoint(tmp_path / "run", model)
+
+
+@distributed
+def test_a_save_from_inside_another_call_is_refused(tmp_path):
+    """As a signal handler would make it."""
+    model, refusals = shard(seeded()), []
+    optimizer = Halting(model.parameters())
+
+    def handler(*_):
+        with pytest.raises(RuntimeError, match="cannot run during") as caught:
+            save_checkpoint(tmp_path / "run", model)
+        refusals.append(str(caught.value))
+
+    with model.head.register_forward_hook(
+        lambda _, __, out: (handler(), out.register_hook(handler), out)[-1]
+    ):
+        backward(model, 0)
+    with model.head.register_state_dict_pre_hook(handler):
+        model.state_dict()
+    optimizer.halfway = handler
+    optimizer.step()
+    for refusal, call in zip(refusals, ["forward", "backward", "state_dict()", "step"], strict=False):
+        assert call in refusal
+    save_checkpoint(tmp_path / "run", model)
 
 
 # Threads
