@@ -62,7 +62,8 @@ def _check_sharded_step(
 
     def begin() -> None:
         nonlocal began
-        _check_gradients(params)
+        if any(h.summoned or h.holders or h.gradient.unreduced is not None for h in handles):
+            _check_gradients(params)
         began = True
         updates.begin_step(handles, type(optimizer).__name__)
 

@@ -115,7 +115,7 @@ class Runtime:
                 )
             if call.needs_weights:
                 capture.watch_output(output)
-        if not running.depth:
+        if not running.frames:
             running.tape = None
         if running is self._forward:  # a recomputed unit stays gathered: its backward comes next
             self._leave_forward(frame, failed or error is not None)
@@ -219,14 +219,14 @@ class Runtime:
     def _leave_forward(self, frame: Frame, failed: bool) -> None:
         running, resharding = frame.running, frame.unit.options.reshards_after_forward
         backward_follows = frame.capture is not None and frame.capture.call.needs_weights and not failed
-        if backward_follows and not (resharding and running.depth):
+        if backward_follows and not (resharding and running.frames):
             running.for_backward.update(frame.handles)
             if resharding:
                 self._lingering = [weakref.ref(handle) for handle in frame.handles]
         elif resharding and not failed:
             for handle in frame.handles:
                 handle.reshard()
-        if running.depth:
+        if running.frames:
             return
         if running.last_unit is not None:
             running.last_unit.learn_successor(False, None)

@@ -240,7 +240,7 @@ def test_a_save_from_inside_another_call_is_refused(tmp_path):
             save_checkpoint(tmp_path / "run", model)
         refusals.append(str(caught.value))
 
-    with model.head.register_forward_hook(
+    with model.blocks[0].up.register_forward_hook(
         lambda _, __, out: (handler(), out.register_hook(handler), out)[-1]
     ):
         backward(model, 0)
