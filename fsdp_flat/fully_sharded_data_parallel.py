@@ -319,13 +319,18 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         """Accumulate whole gradients on each rank. The next backward outside averages them."""
         self._require_root("no_sync", RuntimeError)
         gradients = [handle.gradient for handle in handles_of(units_in(self)) if handle.gradient.sync]
+
+        def set_sync(sync: bool) -> None:
+            for gradient in gradients:
+                gradient.sync = sync
+
         try:
-            for gradient in gradients:
-                gradient.sync = False
+            set_sync(False)
             yield
-        finally:
-            for gradient in gradients:
-                gradient.sync = True
+            set_sync(True)
+        except BaseException:  # and not `finally`, which Ctrl-C could cut short
+            set_sync(True)
+            raise
 
     def clip_grad_norm_(self, max_norm: float | int, norm_type: float | int = 2.0) -> torch.Tensor:
         """Clip by the norm of all ranks' gradients, and return that norm. All ranks must call it."""
