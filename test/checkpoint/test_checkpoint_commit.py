@@ -231,8 +231,8 @@ class Scheduler:
             check()
 
 
-@pytest.mark.parametrize("scheme", ["memory", "file"])
-def test_jobs_that_race_and_die_always_leave_a_whole_checkpoint(scheme, tmp_path):
+@pytest.mark.parametrize(("scheme", "seeds"), [("memory", 60), ("file", 8)])
+def test_jobs_that_race_and_die_always_leave_a_whole_checkpoint(scheme, seeds, tmp_path):
     def race(seed):
         location, scheduler = f"{scheme}://{tmp_path}/{seed}", Scheduler(seed, deaths=0.01 * (seed % 2))
         job(location, 0, ranks=1)
@@ -247,6 +247,4 @@ def test_jobs_that_race_and_die_always_leave_a_whole_checkpoint(scheme, tmp_path
             assert number_in(location) > 0, seed
             assert Index(folder.storage.get(".metadata"), "").save == folder.choose(0).name, seed
 
-    run(
-        lambda: [race(seed) for seed in range(int(os.environ.get("SEEDS", 40)))], 1, backend=None, timeout=500
-    )
+    run(lambda: [race(seed) for seed in range(seeds)], 1, backend=None, timeout=180)

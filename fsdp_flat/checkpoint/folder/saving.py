@@ -117,10 +117,13 @@ class PendingSave:
         """Return once the checkpoint is whole, or raise why it is not. All ranks must call it."""
         if self._task is not None:
             self._task.join()
+            self._error = RuntimeError("wait() was interrupted, so this save may not be whole. Save again.")
+            if _PENDING.get(self._group) is self:
+                del _PENDING[self._group]
             task, self._task = self._task, None
-            del _PENDING[self._group]
             try:
                 self._end(task.result)
+                self._error = None
             except Exception as error:
                 self._error = error
         if self._error is not None:
