@@ -95,15 +95,16 @@ def _bar_mappings() -> None:
 os.register_at_fork(after_in_child=_bar_mappings)
 
 
-def drop_private_pages(memory: torch.Tensor) -> None:
-    """Make whole pages of a copy-on-write mapping show the file's bytes again, whoever wrote them."""
-    if _may_have_private_pages(memory):  # asking costs a fifteenth of faulting the pages in again
-        _libc().munlock(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(memory.nbytes))
-        _checked(_advise(memory, mmap.MADV_DONTNEED))
+def drop_private_pages(address: int, nbytes: int) -> None:
+    """Make a copy-on-write mapping show the file's bytes again, whoever has written or locked its pages."""
+    if _may_have_private_pages(address, nbytes):  # asking costs a fifteenth of faulting the pages in again
+        start, length = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
+        _libc().munlock(start, length)
+        _checked(_libc().madvise(start, length, mmap.MADV_DONTNEED))
 
 
-def _may_have_private_pages(memory: torch.Tensor) -> bool:
-    first, count = memory.data_ptr() // mmap.PAGESIZE, memory.nbytes // mmap.PAGESIZE
+def _may_have_private_pages(address: int, nbytes: int) -> bool:
+    first, count = address // mmap.PAGESIZE, -(-nbytes // mmap.PAGESIZE)
     try:
         pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
     except OSError:  # a sandbox's kernel may have none
@@ -121,10 +122,10 @@ def prefault(tensor: torch.Tensor) -> None:
     _advise(tensor, _MADV_POPULATE_WRITE)  # a hint, which kernels before 5.14 refuse
 
 
-def _advise(tensor: torch.Tensor, advice: int) -> int:
+def _advise(tensor: torch.Tensor, advice: int) -> None:
     skew = tensor.data_ptr() % mmap.PAGESIZE
     start, length = ctypes.c_void_p(tensor.data_ptr() - skew), ctypes.c_size_t(tensor.nbytes + skew)
-    return _libc().madvise(start, length, advice)
+    _libc().madvise(start, length, advice)
 
 
 def _checked(result: int) -> int:

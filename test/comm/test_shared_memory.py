@@ -51,20 +51,18 @@ def test_python_needs_no_memfd_create():
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
-@given(st.sets(st.integers(0, 8 * mmap.PAGESIZE - 1), max_size=3), st.integers(0, 7), st.integers(1, 8))
-def test_private_pages_are_dropped_in_the_range_and_nowhere_else(written, first, count):
-    nbytes = 8 * mmap.PAGESIZE
+@given(st.integers(1, 4 * mmap.PAGESIZE), st.data())
+def test_a_private_mapping_shows_the_shared_bytes_once_its_pages_are_dropped(nbytes, data):
     with pages.anonymous_file("test", nbytes) as file:
         shared, private = (
             torch.empty(0, dtype=torch.uint8).set_(pages.map_file(file, nbytes, copy_on_write=each))
             for each in (False, True)
         )
-    private[list(written)] = 1
-    dropped = range(first * mmap.PAGESIZE, (first + count) * mmap.PAGESIZE)
-    pages.drop_private_pages(private[dropped.start : dropped.stop])
+    private[data.draw(st.lists(st.integers(0, nbytes - 1), min_size=1, max_size=3))] = 0
     shared.fill_(2)
-    assert (private[dropped.start : dropped.stop] == 2).all()
-    assert set((private == 1).nonzero().flatten().tolist()) == written - set(dropped)
+    assert not (private == 2).all()
+    pages.drop_private_pages(private.data_ptr(), nbytes)
+    assert (private == 2).all()
 
 
 @pytest.mark.parametrize("at_step", [0, 3])

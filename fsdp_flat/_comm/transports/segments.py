@@ -7,7 +7,6 @@ kernel frees it with its last mapping, however the processes end.
 
 import collections
 import contextlib
-import mmap
 import os
 import secrets
 import sys
@@ -17,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
-from ..._base.pages import anonymous_file, map_file
+from ..._base.pages import anonymous_file, drop_private_pages, map_file
 from ..control.channel import Channel
 from ..control.group import Group
 from ..pool import bytes_of
@@ -26,21 +25,38 @@ from ..pool import bytes_of
 _SMALL_SEGMENT = 4 * 2**20
 #: The kernel lets one process at a time write to a file, so this many ranks can fill reserved segments.
 WRITERS = 2
+_CACHE_LINE = 64
+
+
+class PrivateMapping:
+    """A whole segment. It shows what the ranks write there, but a write here goes to a private page."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+        self._refreshed_at = -1
+
+    def refresh(self, generation: int) -> None:
+        """Show the shared bytes everywhere, unless that was done in this generation."""
+        if generation != self._refreshed_at:
+            drop_private_pages(self.storage.data_ptr(), self.storage.nbytes())
+            self._refreshed_at = generation
 
 
 class Region(NamedTuple):
-    """The same whole pages, mapped twice."""
+    """Bytes of a segment, which begin at `position` there."""
 
     shared: torch.UntypedStorage
-    #: Shows what is written to `shared`, but a write here goes to a private copy of the page.
-    copy_on_write: torch.UntypedStorage
-    #: The segment, if it is reserved, and where the bytes lie in it. It closes with the reservation.
+    private: PrivateMapping
+    #: The segment, if it is reserved. It closes with the reservation.
     file: BinaryIO | None = None
     position: int = 0
 
     def part(self, start: int, nbytes: int) -> "Region":
-        shared, copy_on_write = (mapping[start : start + nbytes] for mapping in self[:2])
-        return Region(shared, copy_on_write, self.file, self.position + start)
+        return self._replace(shared=self.shared[start : start + nbytes], position=self.position + start)
+
+    def copy_on_write(self) -> torch.UntypedStorage:
+        """A new storage over these bytes of the private mapping."""
+        return self.private.storage[self.position : self.position + self.shared.nbytes()]
 
     def write(self, start: int, tensor: torch.Tensor) -> None:
         """Copy to byte `start` through the file, where a fresh page need not be zeroed first."""
@@ -51,8 +67,8 @@ class Region(NamedTuple):
             rest, at = rest[written:], at + written
 
 
-def rounded(nbytes: int, multiple: int = mmap.PAGESIZE) -> int:
-    return -(-nbytes // multiple) * multiple
+def rounded(nbytes: int) -> int:
+    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
 
 
 class Segments:
@@ -124,7 +140,7 @@ class Segments:
                 if offer is not None:
                     file = (files or cleanup).enter_context(_open(*offer))
                     shared, private = (map_file(file, nbytes, copy_on_write=each) for each in (False, True))
-                    region = Region(shared, private, file if files else None)
+                    region = Region(shared, PrivateMapping(private), file if files else None)
             except OSError as error:
                 failure = str(error)
             self._raise_if_any(failure, action)

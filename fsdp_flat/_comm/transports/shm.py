@@ -13,7 +13,7 @@ import torch
 
 from ..._base import _torch
 from ..._base.layout import Cut
-from ..._base.pages import drop_private_pages, prefault
+from ..._base.pages import prefault
 from ...errors import OutOfStepError
 from ..control.channel import Channel, Round
 from ..control.group import Group
@@ -23,7 +23,6 @@ from .transport import BATCH_BYTES, Gather, Pending, Shard, Tensors, Transport, 
 
 #: A batch this large waits for the one before to be read, which costs less than a second slot is worth.
 ONE_SLOT_BYTES = 2**25
-_CACHE_LINE = 64
 
 
 @dataclass(eq=False)
@@ -40,10 +39,9 @@ class _CopyOnWrite(Gather):
     So a forward that is refused for writing its weights has changed no rank's shard.
     """
 
-    def __init__(self, mapping: torch.UntypedStorage, dtype: torch.dtype) -> None:
-        # A slice is another storage over the same bytes.
-        super().__init__(Buffer(mapping[:]), dtype)
-        self._mapping = mapping
+    def __init__(self, region: Region, dtype: torch.dtype) -> None:
+        super().__init__(Buffer(region.copy_on_write()), dtype)
+        self._region = region
         self._refreshed_at = -1
 
     def refresh(self, generation: int) -> None:
@@ -52,8 +50,8 @@ class _CopyOnWrite(Gather):
             return
         # A `multiprocessing` queue moves a tensor's storage to other memory, from a thread and at any time.
         if self.buffer.outside_users():
-            self.buffer = Buffer(self._mapping[:])
-        drop_private_pages(self.buffer.memory)
+            self.buffer = Buffer(self._region.copy_on_write())
+        self._region.private.refresh(generation)
         self._refreshed_at = generation
 
 
@@ -80,7 +78,7 @@ class _Slots:
 
     def claim(self, nbytes: int, action: str) -> tuple[Buffer, int]:
         """Room in the batch: a buffer, and the byte at which the room begins."""
-        buffer, nbytes = self._buffers[self._turn], rounded(nbytes, _CACHE_LINE)
+        buffer, nbytes = self._buffers[self._turn], rounded(nbytes)
         if self._used and not (self.filling and buffer is not None and self._used + nbytes <= buffer.nbytes):
             self.finish()
         if nbytes >= ONE_SLOT_BYTES:
@@ -156,7 +154,7 @@ class ShmTransport(Transport):
         else:
             prefault(local)
             Buffer(local.untyped_storage()).fill(cut.own, dtype, pieces, already_cut=True)
-        return _SharedShard(cut, local, offload, {dtype: _CopyOnWrite(region.copy_on_write, dtype)})
+        return _SharedShard(cut, local, offload, {dtype: _CopyOnWrite(region, dtype)})
 
     def publish(self, shard: Shard, dtype: torch.dtype) -> None:
         assert isinstance(shard, _SharedShard)
@@ -166,7 +164,7 @@ class ShmTransport(Transport):
         if dtype not in shard.resident:
             local, region = self._share(shard.cut, dtype)
             prefault(local)
-            shard.casts[dtype], shard.resident[dtype] = local, _CopyOnWrite(region.copy_on_write, dtype)
+            shard.casts[dtype], shard.resident[dtype] = local, _CopyOnWrite(region, dtype)
         if dtype in shard.casts:
             shard.casts[dtype].copy_(shard.local)
 
