@@ -12,10 +12,10 @@ from .._base import _torch
 from .._comm import Transport
 from .._params.weight import grad_of
 from .._storage.flat_param import FlatParamHandle
-from ..api import BackwardPrefetch
 from ..errors import ShardedError
 from .capture import Capture
 from .reductions import Reductions
+from .schedule import Step
 from .tape import Call, Tape
 from .turns import TURNS
 from .unit import Unit
@@ -241,13 +241,13 @@ class Backward(Pass):
                     _torch.after_backward(lambda: self._replay(tape, 0))
         while cursors[tape] > position:
             cursors[tape] = at = cursors[tape] - 1
-            call = tape.events[at]
-            if at == call.began:
-                self._retire(call, call.reduces)
-                self._prefetch(tape, at, BackwardPrefetch.BACKWARD_POST)
-            elif call.needs_weights:
-                self._wake(call)
-                self._prefetch(tape, at, BackwardPrefetch.BACKWARD_PRE)
+            for step, call in tape.backward_steps(at):
+                if step is Step.WAKE:
+                    self._wake(call)
+                elif step is Step.RETIRE:
+                    self._retire(call, call.reduces)
+                else:
+                    self._prefetch(call)
 
     def _replay_newer(self, serial: int) -> None:
         """Finish the tapes that were recorded after this one, the newest first."""
@@ -300,20 +300,10 @@ class Backward(Pass):
         for handle in reduces:
             self._reduce(handle)
 
-    def _prefetch(self, tape: Tape, position: int, moment: BackwardPrefetch) -> None:
-        """Gather for the calls that the tape will wake next."""
-        call = tape.events[position]
-        if call.options.backward_prefetch is not moment or not call.uses:
-            return
-        count, events = call.uses[0].handle.lookahead, tape.events
-        while count and position:
-            position -= 1
-            coming = events[position]
-            if position == coming.ended and coming.needs_weights and coming.uses:
-                count -= 1
-                for handle, dtype, _, _ in coming.uses:
-                    if handle.gather is None and not handle.summoned:
-                        self.unshard(handle, dtype)
+    def _prefetch(self, call: Call) -> None:
+        for handle, dtype, _, _ in call.uses:
+            if handle.gather is None and not handle.summoned:
+                self.unshard(handle, dtype)
 
     def _reduce(self, handle: FlatParamHandle) -> None:
         gradient = handle.gradient

@@ -19,6 +19,7 @@ from .._storage.flat_param import FlatParamHandle
 from .block_capture import BlockCapture
 from .capture import Capture, plain_weights
 from .passes import Backward, Frame, Pass
+from .schedule import stays_for_backward
 from .tape import Call, Tape, Use
 from .turns import TURNS
 from .unit import Unit
@@ -193,7 +194,7 @@ class Runtime:
                 handle.transport.channel.note(_frozen(handle, trainable))
             uses.append(Use(handle, handle.compute_dtype(full_precision), trainable, handle.versions()))
         kind = BlockCapture if unit.topology.beside else Capture
-        return kind(self, tape, tape.begin(unit, uses, lowered))
+        return kind(self, tape, tape.begin(Call(unit, uses, lowered)))
 
     def _prefetch(self, running: Pass, unit: Unit) -> None:
         """Gather the units that followed this one last time, and drop wrong guesses."""
@@ -219,7 +220,7 @@ class Runtime:
     def _leave_forward(self, frame: Frame, failed: bool) -> None:
         running, resharding = frame.running, frame.unit.options.reshards_after_forward
         backward_follows = frame.capture is not None and frame.capture.call.needs_weights and not failed
-        if backward_follows and not (resharding and running.frames):
+        if backward_follows and stays_for_backward(frame.unit.options, outermost=not running.frames):
             running.for_backward.update(frame.handles)
             if resharding:
                 self._lingering = [weakref.ref(handle) for handle in frame.handles]

@@ -14,6 +14,7 @@ import torch
 
 from .._base import _torch
 from .._storage.flat_param import FlatParamHandle
+from .schedule import Schedule, ScheduledCall
 from .unit import Unit
 
 _SERIALS = itertools.count()
@@ -28,51 +29,31 @@ class Use(NamedTuple):
     versions: list[int]
 
 
-class Call:
+class Call(ScheduledCall[FlatParamHandle]):
     """One forward of one unit, with gradients enabled.
 
     It does not hold the unit: the graph holds the call, and the unit's module may hold the graph.
     """
 
-    def __init__(self, unit: Unit, uses: list[Use], lowered: bool, began: int) -> None:
-        self.uses, self.options, self.label = uses, unit.options, unit.label
+    def __init__(self, unit: Unit, uses: list[Use], lowered: bool) -> None:
+        trained = [use.handle for use in uses if True in use.trainable]
+        super().__init__(unit.options, [use.handle for use in uses], trained)
+        self.uses, self.label = uses, unit.label
         #: The unit's buffers, if it ran with them in low precision.
         self.buffers = weakref.ref(unit.buffers) if lowered else None
-        #: Its two places on the tape.
-        self.began = began
-        self.ended: int | None = None
         #: Autograd's nodes from this number on were made after the call began.
         self.first_node = _torch.next_node_number()
         #: Whether someone else's hooks, such as a checkpoint's, took what it saved.
         self.saved_elsewhere = False
-        self.trained = [use.handle for use in uses if True in use.trainable]
-        #: The handles that are reduced when the replay has passed this call.
-        self.reduces: list[FlatParamHandle] = []
-        #: False for a frozen unit that backward will not enter.
-        self.needs_weights = bool(self.trained)
         #: Whether backward holds its weights now, and whether any has changed since the forward.
         self.awake = self.weights_changed = False
 
 
-class Tape:
+class Tape(Schedule[Call]):
     def __init__(self, opened: set[FlatParamHandle], family: list[FlatParamHandle]) -> None:
+        super().__init__()
         self.serial = next(_SERIALS)
-        #: Each call twice: where it began and where it ended.
-        self.events: list[Call] = []
         #: The handles whose shards were made ready for this forward.
         self.opened = opened
         #: The handles of the outermost unit and all in it, called or not.
         self.family = family
-        self._trained: set[FlatParamHandle] = set()
-
-    def begin(self, unit: Unit, uses: list[Use], lowered: bool) -> Call:
-        call = Call(unit, uses, lowered, len(self.events))
-        self.events.append(call)
-        # A handle's earliest call, which backward reaches last, reduces for all of its calls.
-        call.reduces = [handle for handle in call.trained if handle not in self._trained]
-        self._trained.update(call.reduces)
-        return call
-
-    def end(self, call: Call) -> None:
-        call.ended = len(self.events)
-        self.events.append(call)

@@ -11,6 +11,7 @@ from .._params.overrides import unit_modules
 from .._storage.flat_param import FlatParamHandle
 from .._storage.gradient import Gradient
 from .precision import Buffers
+from .schedule import forward_lookahead
 
 #: The wrapper's name for its module, which other libraries look for.
 WRAPPED = "_fsdp_wrapped_module"
@@ -51,9 +52,7 @@ class Unit:
         )
         Gradient.choose_shedding([handle.gradient for handle in self.family])
         #: How many units' gathers may run ahead of a forward.
-        self.lookahead = min((handle.lookahead for handle in self.handles), default=0)
-        if self.lookahead:
-            self.lookahead += options.forward_prefetch + (not options.limit_all_gathers)
+        self.lookahead = forward_lookahead(options, self.handles)
         # Handles hold their bindings weakly.
         self._bindings = [handle.bindings() for handle in self.handles]
         for bindings in filter(None, self._bindings):
