@@ -25,7 +25,7 @@ S3_TESTS = ["s3fs>=2025.1", "moto[s3]>=5", "flask>=3", "flask-cors>=4"]
 
 setup(
     name="fsdp_flat",
-    version="0.3.0",
+    version="0.4.0",
     description="Fully sharded data parallel training on flat parameters, with the API of PyTorch's FSDP1",
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _patches as guards
+from . import _patches
 from ._comm import HookTransport
 from ._construction import construction
 from ._construction.survey import FLAT_PARAM
 from ._features import clip, summon
 from ._features.residency import ResidencyMethods, resharded
-from ._params.placeholder import COPY_REFUSAL
-from ._runtime import call as methods
-from ._runtime import kept_views, watching
+from ._params import kept_views, overrides
+from ._params.place import COPY_REFUSAL
+from ._runtime.call import call
 from ._runtime.unit import WRAPPED, Unit, handles_of, units_in, wrappers_in
 from ._storage.flat_param import FlatParameter, FlatParamHandle
 from .api import (
@@ -41,6 +41,7 @@ from .api import (
 from .checkpoint.wrapper import CheckpointMethods
 from .errors import ShardedError
 from .integrations import model_methods
+from .optim import fit
 from .wrap import CustomPolicy, ModuleWrapPolicy
 
 # Scripts import all of these from FSDP1's module of this name.
@@ -154,7 +155,8 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         ignored = ignored_modules, ignored_states
         with kept_views.following_views(module):
             self._hold(construction.build(module, arguments, auto_wrap_policy, ignored, _inner_wrapper))
-        guards.watch(self)
+        _patches.install()
+        fit.forget()
 
     def _hold(self, unit: Unit) -> None:
         super().__init__()
@@ -176,11 +178,13 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         )
         self._fsdp_wrapped_module = unit.module
         self._enable_state_dicts()
+        if not all(handle.use_orig_params for handle in unit.family):
+            overrides.install(self, overrides.named_parameters)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Gather the unit, run the module, and release the unit. All ranks must call it."""
         self._prepare_to_train()
-        return methods.call(self._unit, self._modules[WRAPPED], args, kwargs)  # type: ignore[arg-type]
+        return call(self._unit, self._modules[WRAPPED], args, kwargs)  # type: ignore[arg-type]
 
     # The wrapper stands in for its module.
 
@@ -188,7 +192,6 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
     def module(self) -> nn.Module:
         """The wrapped module, without any activation checkpointing wrapper around it."""
         wrapped = self._fsdp_wrapped_module
-        watching.reach_into(self._unit.family, wrapped)
         return wrapped._modules.get("_checkpoint_wrapped_module") or wrapped
 
     @property
@@ -210,7 +213,6 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             if WRAPPED not in modules or name.startswith("__"):
                 raise
         found = getattr(modules[WRAPPED], name)
-        watching.reach_into(self._unit.family, found)
         if inspect.ismethod(found) and isinstance(found.__self__, nn.Module):
             return model_methods.adapt(self, name, found)
         return found
@@ -232,7 +234,6 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
             setattr(wrapped, name, value)
 
     def __getitem__(self, key: Any) -> Any:
-        watching.reach_into(self._unit.family, self)
         return self._fsdp_wrapped_module[key]  # type: ignore[index]
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -246,7 +247,6 @@ class FullyShardedDataParallel(CheckpointMethods, ResidencyMethods):
         if self not in memo:
             if remove_duplicate:
                 memo.add(self)
-            watching.reach_into(self._unit.own, self)
             yield prefix, self
             for name, module in self._modules.items():
                 if module is not None:

@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from fsdp_flat._comm import any_rank
 from fsdp_flat._storage.flat_param import all_handles, handle_of
 
+from ._base import _torch
 from ._runtime.operations import operation
 
 __all__ = ["ShardedGradScaler"]
@@ -17,7 +18,7 @@ __all__ = ["ShardedGradScaler"]
 
 def _steps_in_backward(output: torch.Tensor) -> bool:
     """Whether a backward from this would update a model under `step_in_backward`."""
-    stepping = {handle for handle in all_handles() if handle.gradient.follower}
+    stepping = {handle for handle in all_handles() if handle.gradient.after_reduce}
     nodes: list[Any] = [output.grad_fn] if stepping else []
     seen = {None}
     while nodes:
@@ -103,7 +104,8 @@ class ShardedGradScaler(GradScaler):
     ) -> dict[torch.device, torch.Tensor]:
         # GradScaler copies these two to each gradient's device without waiting, which is safe only when
         # they start on the host.
-        flags = super()._unscale_grads_(optimizer, inv_scale.cpu(), found_inf.cpu(), allow_fp16=True)
+        with _torch.without_torch_function():
+            flags = super()._unscale_grads_(optimizer, inv_scale.cpu(), found_inf.cpu(), allow_fp16=True)
         overflowed_here = any(flag.item() for flag in flags.values())
         overflowed = any_rank(self.process_group, "checking gradients for overflow", overflowed_here)
         return {found_inf.device: torch.full_like(found_inf, float(overflowed))}

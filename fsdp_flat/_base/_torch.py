@@ -6,14 +6,12 @@ The dictionaries of `nn.Module` (`_parameters`, `_buffers`, `_modules`, the hook
 
 import contextlib
 import datetime
-import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils import _python_dispatch
+from torch.utils import _foreach_utils, _python_dispatch
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
@@ -28,6 +26,7 @@ without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 #: `torch.inference_mode` without its Python part. If Ctrl-C cuts that short, the thread's grad mode is
 #: put back at some later time, when the traceback is freed.
 inference_mode: Any = torch._C._InferenceMode
+with_torch_function: Any = torch._C._EnableTorchFunction
 without_dispatch_modes: Any = _python_dispatch._disable_current_modes
 #: False for a sparse tensor, and for one that a `torch.func` transform has wrapped.
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
@@ -56,25 +55,9 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def function_arguments() -> Iterator[Any]:
-    """What the `autograd.Function`s whose forward is running were given."""
-    if torch._C._is_fwd_grad_enabled():  # such a forward turns it off, and a mere `no_grad` does not
-        return
-    kinds = [torch.autograd.Function]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    # From torch 2.14 on `apply` has no frame, so those that it calls count too.
-    entries = torch.autograd.Function.apply, *(kind.forward for kind in kinds)
-    codes = {id(getattr(entry, "__code__", None)) for entry in entries}
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if id(frame.f_code) in codes:
-            names, rest, _, values = inspect.getargvalues(frame)
-            more = values.get(rest or "")
-            for each in *map(values.get, names), *(more if isinstance(more, tuple | list) else ()):
-                yield each
-                if isinstance(each, torch._C._FunctionBase):  # the context, which a rebound name cannot fool
-                    yield from (getattr(node, "variable", None) for node, _ in each.next_functions)
+def in_function_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running. A mere `no_grad` leaves this mode on."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
@@ -86,10 +69,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def around_backward(wrapper: Callable[..., Any]) -> None:
-    """Have `backward` and `autograd.grad` start the engine through `wrapper(run, *args, **kwargs)`."""
-    run = torch.autograd._engine_run_backward
-    torch.autograd._engine_run_backward = functools.wraps(run)(functools.partial(wrapper, run))
+def allow_foreach(*kinds: type) -> None:
+    """List tensor classes among those that torch's clipping gives to `_foreach_` kernels, as DTensor does."""
+    _foreach_utils._foreach_supported_types.extend(kinds)  # type: ignore[arg-type]
+
+
+def collectives_launched() -> int:
+    """Grows with each collective of this process, on any group."""
+    groups = [group for group, (kind, _) in dist.distributed_c10d._world.pg_map.items() if kind != "fake"]
+    return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:

@@ -13,19 +13,28 @@ _ROW_BYTES = 2048
 _BATCH_BYTES = 2**19  # summed at a time, to bound the memory for running sums
 
 
-@torch.no_grad()
 def checksum(params: list[nn.Parameter]) -> int:
-    """Fletcher's sums of the bit patterns, which cost far less than sending the values.
+    return hash(tuple(int(each) for part in _fletcher(params) for each in part))
+
+
+def sums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The numbers behind `checksum`, left on the tensors' device. They must have elements."""
+    return torch.stack([each for part in _fletcher(tensors) for each in part])
+
+
+@torch.no_grad()
+def _fletcher(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Fletcher's sums of the bit patterns, which cost far less than sending or keeping the values.
 
     A plain sum would not tell one rank's random permutation from another's.
     """
-    sums = []
-    for batch in _batches(part for param in params for part in _summarized(param)):
+    found = []
+    for batch in _batches(part for tensor in tensors for part in _summarized(tensor)):
         words = _words(torch.cat(batch) if len(batch) > 1 else batch[0].contiguous())
         for part in words.split(_BATCH_BYTES // 8):
             running = part.cumsum(0)
-            sums += [running[-1].clone(), running.sum()]
-    return hash(tuple(map(int, sums)))
+            found.append((running[-1].clone(), running.sum()))
+    return found
 
 
 def _summarized(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -15,8 +15,11 @@ from torch._C._dynamo import eval_frame
 #: These call the user's module. What any other function of ours calls is not compiled either.
 _CALL_THE_MODULE = {
     "fully_sharded_data_parallel": {"forward"},
-    "_runtime.call": {"call", "as_unit_call"},
+    "_runtime.call": {"call"},
+    "_runtime.access": {"__call__", "as_unit_call", "_as_method", "_resumed"},
 }
+#: A compiled graph may trace into these: those that judge its optimizer, and a hook of any module.
+_TRACED = {"optim.watch": {"__torch_function__", "_traced", "_refuse_if_whole"}, "_patches": {"_refuse_ddp"}}
 _USER_CODE = ("testing", "integrations", "__main__")
 
 
@@ -27,7 +30,7 @@ def install() -> None:
         if package == "fsdp_flat" and not path.startswith(_USER_CODE):
             for function in _functions(module, name):
                 # A frame that calls it ends its graph there, instead of tracing into it.
-                vars(function)["_torchdynamo_disable"] = True
+                vars(function)["_torchdynamo_disable"] = function.__name__ not in _TRACED.get(path, ())
                 _skip(function.__code__, callees=function.__name__ not in _CALL_THE_MODULE.get(path, ()))
 
 

@@ -94,6 +94,12 @@ class Layout:
     def param_at(self, position: int) -> int:
         return bisect.bisect_right(self.offsets, position) - 1
 
+    def parts(self, param: int) -> dict[int, range]:
+        """The elements of one parameter that each rank holds. Ranks that hold none are left out."""
+        begin, numel, size = self.offsets[param], self.numels[param], self.shard_numel
+        ranks = range(begin // size, (begin + numel - 1) // size + 1) if numel else ()
+        return {r: range(max(r * size - begin, 0), min((r + 1) * size - begin, numel)) for r in ranks}
+
     def shard(self, rank: int) -> Span:
         return self.span(rank * self.shard_numel, (rank + 1) * self.shard_numel)
 

@@ -31,6 +31,8 @@ class Buffer:
         self.nbytes = storage.nbytes()
         self.released: Event = None
         self._storage = storage
+        #: The storage that owns the bytes.
+        self.owner = storage
         with _torch.inference_mode(False):
             self.memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self.id = _torch.storage_id(self.memory)
@@ -40,7 +42,15 @@ class Buffer:
 
     @classmethod
     def allocate(cls, nbytes: int, device: torch.device, pinned: bool = False) -> "Buffer":
-        return cls(torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned).untyped_storage())
+        owner = torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned).untyped_storage()
+        return cls(owner) if pinned else cls.over(owner)
+
+    @classmethod
+    def over(cls, owner: torch.UntypedStorage) -> "Buffer":
+        """Through a storage of its own. Sharing a CPU tensor with a process moves that, and not the bytes."""
+        buffer = cls(owner[:] if owner.device.type == "cpu" else owner)
+        buffer.owner = owner
+        return buffer
 
     def outside_users(self) -> int:
         """How many tensors point into this buffer, apart from those that it keeps.

@@ -27,12 +27,12 @@ class Topology:
     #: Over the ranks that hold the same shard, if there are others.
     replicas: CollectiveTransport | None
     #: The tensor-parallel groups, whose ranks see the same data.
-    beside: tuple[Group, ...] = ()
+    tp_groups: tuple[Group, ...] = ()
 
     @property
     def groups(self) -> list[Group]:
         """A value passed through these in turn reaches every rank that trains the unit."""
-        return [self.shards.group, *([self.replicas.group] if self.replicas else []), *self.beside]
+        return [self.shards.group, *([self.replicas.group] if self.replicas else []), *self.tp_groups]
 
 
 def given_groups(options: Options) -> list[dist.ProcessGroup]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._comm.options import Options
-from .._params.placeholder import Placeholder
+from .._params.stand_in import ShardedParameter
 from .._runtime.unit import Unit, UnitModule, handles_of
 from .._storage.flat_param import handle_of
 from . import materialize
@@ -50,7 +50,7 @@ def check_unit(unit: UnitSurvey, options: Options) -> None:
         param = claim.param
         if isinstance(param, nn.parameter.UninitializedParameter):
             raise ValueError(f"`{claim.name}` belongs to a lazy module. Run one forward before wrapping.")
-        if isinstance(param, Placeholder):
+        if isinstance(param, ShardedParameter):
             raise ValueError(f"`{claim.name}` is already sharded, by a wrapper that no longer exists.")
         if param._post_accumulate_grad_hooks and not options.use_orig_params:
             raise ValueError(

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._base import _torch
 from .._base.checksum import checksum
 from .._base.collector import collector_paused
 from .._comm import Group, Transport, group_for
@@ -18,6 +19,7 @@ from .._comm.options import Options, resolve_ignored
 from .._comm.outcomes import share_outcome, together
 from .._comm.topology import Topology, build_topology, choose_device, given_groups, waiting_groups
 from .._params.bindings import Bindings
+from .._runtime import access
 from .._runtime.operations import operation
 from .._runtime.passes import Backward
 from .._runtime.precision import Buffers
@@ -40,7 +42,7 @@ class _Plan:
     devices: list[torch.device]
     ignored: Ignored
     #: The tensor-parallel groups.
-    beside: list[dist.ProcessGroup]
+    tp_groups: list[dist.ProcessGroup]
 
 
 @operation("wrapping a model")
@@ -85,7 +87,7 @@ def _planned(
     groups = dict.fromkeys(
         group for each in (*selected.values(), root_options) for group in given_groups(each)
     )
-    with tensor_parallel.localized(module, ignored[1], groups) as beside:
+    with tensor_parallel.localized(module, ignored[1], groups) as tp_groups:
         surveys = survey(module, selected, *ignored)
         options = [
             _for_additions(unit.existing, root_options)
@@ -97,7 +99,7 @@ def _planned(
         for unit_survey, unit_options in zip(surveys, options, strict=True):
             checks.check_unit(unit_survey, unit_options)
         checks.check_ties(surveys, options)
-        yield _Plan(surveys, options, devices, ignored, beside)
+        yield _Plan(surveys, options, devices, ignored, tp_groups)
 
 
 def _for_additions(unit: Unit, root: Options) -> Options:
@@ -140,9 +142,10 @@ def _build_units(plan: _Plan, groups: list[Group], make_wrapper: Callable[[Unit]
                 wrappers[unit.module] = make_wrapper(unit)
     if grads:  # which a plain model would add to
         backward = Backward()
-        for handle in dict.fromkeys(filter(None, map(handle_of, grads))):
-            backward.average(handle, [grads.pop(param, None) for param in handle.originals])
-        backward.finish()
+        with _torch.without_torch_function():
+            for handle in dict.fromkeys(filter(None, map(handle_of, grads))):
+                backward.average(handle, [grads.pop(param, None) for param in handle.originals])
+            backward.finish()
     return unit
 
 
@@ -221,7 +224,7 @@ def _build_unit(unit: UnitSurvey, options: Options, topology: Topology, plan: _P
     whole_bytes = sum(claim.param.nbytes for claim in unit.own)
     children = unit.children()
     topology = tensor_parallel.spread(
-        [claim.param for claim in unit.own], topology, plan.beside, [child.topology for child in children]
+        [claim.param for claim in unit.own], topology, plan.tp_groups, [child.topology for child in children]
     )
     kept = [
         _flatten(claims, unit.module, number, options, topology)
@@ -243,9 +246,18 @@ def _build_unit(unit: UnitSurvey, options: Options, topology: Topology, plan: _P
         checks.WRAPPED_MODULES.add(unit.module)
     if unit.existing:
         unit.existing.extend(own, list(borrowed), children)
-        return unit.existing
-    lowered = Buffers(unit.modules, buffer_dtype)
-    return Unit(unit.module, options, topology, own, list(borrowed), children, lowered, plan.ignored)
+    built = unit.existing or Unit(
+        unit.module,
+        options,
+        topology,
+        own,
+        list(borrowed),
+        children,
+        Buffers(unit.modules, buffer_dtype),
+        plan.ignored,
+    )
+    access.connect(built)
+    return built
 
 
 def _flatten(
@@ -261,6 +273,7 @@ def _flatten(
         for slot in claim.slots:
             bindings.add(index, slot)
     bindings.rest()
+    handle.make_stand_ins()
     return bindings
 
 
@@ -274,6 +287,7 @@ def _name_units(root: Unit, number: int) -> None:
         for key, param in own_parameters(module):
             names.setdefault(id(param), join_names(name, key))
     for name, unit in units:
+        unit.additions.accept()
         unit.label = f"`{name}` of model {number}" if name else f"the root of model {number}"
         for handle in unit.own:
             handle.label = unit.label

@@ -168,7 +168,7 @@ def _inner_units_shielded(modules: list[nn.Module]) -> Iterator[None]:
     versions: dict[FlatParamHandle, list[int]] = {}
 
     def accept(wrapper: UnitModule) -> None:
-        versions.update({handle: handle.versions() for handle in wrapper._unit.family})
+        versions.update({handle: handle.changes.versions() for handle in wrapper._unit.family})
 
     def apply(wrapper: UnitModule, fn: Callable[[nn.Module], None]) -> UnitModule:
         type(wrapper).apply(wrapper, fn)  # sees whole parameters, so its edits are right
@@ -183,7 +183,9 @@ def _inner_units_shielded(modules: list[nn.Module]) -> Iterator[None]:
     finally:
         for wrapper in set(inner):
             del vars(wrapper)["_apply"], vars(wrapper)["apply"]
-    if written := [handle.names[0] for handle, before in versions.items() if handle.versions() != before]:
+    if written := [
+        handle.names[0] for handle, before in versions.items() if handle.changes.versions() != before
+    ]:
         warnings.warn(
             f"The initialisation of an outer module wrote to the unit of `{written[0]}`, which is sharded "
             "already, so it saw the wrong shapes and replicas may differ. Initialise only "

@@ -150,7 +150,7 @@ def named_modules(root: nn.Module, every_name: bool = False) -> Iterator[tuple[s
 
 
 def own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    """A module's own parameters, with the placeholders that lie beside `_parameters`."""
+    """A module's own parameters, with the hidden ones that lie beside `_parameters`."""
     for key, param in module._parameters.items():
         if (param := vars(module).get(key) if param is None else param) is not None:
             yield key, param

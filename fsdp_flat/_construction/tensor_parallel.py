@@ -12,7 +12,7 @@ from torch import nn
 from .._comm import group_for
 from .._comm.topology import Topology
 from .._params.bindings import Bindings
-from .._params.dressed_bindings import DressedBindings
+from .._params.dtensor_bindings import DTensorBindings
 from .._params.tensor_parallel import BLOCK, REPLACED, Block, block_of, is_dtensor, local_of, split_over
 from .._storage.flat_param import FlatParamHandle, handle_of
 from .._storage.tensor_parallel import SPLIT
@@ -71,10 +71,10 @@ def spread(
     params: list[nn.Parameter], topology: Topology, groups: list[dist.ProcessGroup], inner: list[Topology]
 ) -> Topology:
     """Extend a unit over the tensor-parallel ranks, which all take the first one's whole parameters."""
-    found = [*(group_for(each, topology.device) for each in groups), *(g for t in inner for g in t.beside)]
+    found = [*(group_for(each, topology.device) for each in groups), *(g for t in inner for g in t.tp_groups)]
     if not found:
         return topology
-    topology = dataclasses.replace(topology, beside=tuple(dict.fromkeys(found)))
+    topology = dataclasses.replace(topology, tp_groups=tuple(dict.fromkeys(found)))
     uncut = [param for param in params if not split_over(param) or block_of(param).began_on_meta]
     materialize.synchronize(uncut, [], topology, force=False)
     for param in filter(split_over, uncut):
@@ -87,7 +87,7 @@ def bindings_for(originals: list[nn.Parameter], names: list[str], handle: FlatPa
     if split_over(originals[0]):
         SPLIT[handle] = blocks
     return (
-        DressedBindings(originals, names, handle, blocks)
+        DTensorBindings(originals, names, handle, blocks)
         if any(blocks)
         else Bindings(originals, names, handle)
     )

@@ -4,20 +4,25 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._base import _torch
 from .._comm import Group
+from .._params.place import Place
 from .._runtime.operations import operation
 from .._runtime.unit import modules_in
 from .._storage.flat_param import FlatParamHandle, handle_of
 from .._storage.tensor_parallel import split_groups
 from .summon import check_sharded
 
+_CPU = torch.device("cpu")
 _BLAS_NUMEL = 2**12
+#: Tensors with the index of the parameter that each is cut like, or None for a whole shard.
+_Pieces = list[tuple[int | None, torch.Tensor | None]]
 
 
 def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> None:
@@ -32,25 +37,36 @@ def check_reduced(handle: FlatParamHandle, param: torch.Tensor, call: str) -> No
 
 @operation("clip_grad_norm_")
 @torch.no_grad()
-def total_norm(params: Iterable[torch.Tensor], norm_type: float) -> torch.Tensor:
-    """The norm that the plain model's gradients would have. All ranks must call it.
+def total_norm(pieces: Iterable[tuple[Place | None, torch.Tensor | None]], norm_type: float) -> torch.Tensor:
+    """The norm that the whole tensors would have. All ranks must call it.
 
-    A parameter that is not sharded is taken to have the same gradient on all ranks.
+    A tensor with no place is not sharded, and is taken to be the same on all ranks.
     """
-    return _norm_of(_collect(params, norm_type), norm_type)
+    with _torch.without_torch_function():
+        by_handle: dict[FlatParamHandle | None, _Pieces] = collections.defaultdict(list)
+        for place, piece in pieces:
+            handle, index = (place.access.handle, place.index) if place else (None, None)
+            by_handle[handle].append((index, piece))
+        return _norm_of(_collect(by_handle, norm_type), norm_type)
 
 
 @operation("clip_grad_norm_")
 @torch.no_grad()
 def clip_grad_norm(params: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
-    collected = _collect(params, norm_type)
-    norm = _norm_of(collected, norm_type)
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    if not (factor.is_cpu and factor == 1):  # on the CPU it costs nothing to look, and most steps need none
-        for each in collected:
-            for (_, device), grads in each.by_kind.items():
-                torch._foreach_mul_(grads[::-1], factor.to(device))  # the last read may still be in cache
-    return norm
+    with _torch.without_torch_function():
+        members = collections.defaultdict(list)
+        for param in params:
+            members[handle_of(param)].append(param)
+        by_handle = {handle: _gradients(handle, each, norm_type) for handle, each in members.items()}
+        collected = _collect(by_handle, norm_type)
+        norm = _norm_of(collected, norm_type)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        # On the CPU it costs nothing to look, and most steps need none.
+        if not (factor.is_cpu and factor == 1):
+            for each in collected:
+                for (_, device), grads in each.by_kind.items():
+                    torch._foreach_mul_(grads[::-1], factor.to(device))  # the last read may still be in cache
+        return norm
 
 
 def parameters_of(model: nn.Module) -> list[nn.Parameter]:
@@ -59,16 +75,24 @@ def parameters_of(model: nn.Module) -> list[nn.Parameter]:
     return [param for param in found.values() if param is not None]
 
 
-def _collect(params: Iterable[torch.Tensor], order: float) -> list["_Gradients"]:
-    by_handle: dict[FlatParamHandle | None, list[torch.Tensor]] = collections.defaultdict(list)
-    for param in params:
-        by_handle[handle_of(param)].append(param)
-    by_groups: dict[tuple[Group, ...], _Gradients] = {}
-    for handle, members in by_handle.items():
+def _gradients(handle: FlatParamHandle | None, params: list[torch.Tensor], order: float) -> _Pieces:
+    """In as few tensors as can be."""
+    if handle is None or not handle.use_orig_params:
+        return [(None, param.grad) for param in params]
+    everyone = len(params) == len(handle.params) and all(map(operator.is_, params, handle.params))
+    if order > 0 and everyone and (flat := handle.gradient.in_one_piece()) is not None:
+        return [(None, flat)]
+    return [(handle.place_of(param).index, param.grad) for param in params]
+
+
+def _collect(by_handle: dict[FlatParamHandle | None, _Pieces], order: float) -> list["_Norm"]:
+    by_groups: dict[tuple[Group, ...], _Norm] = {}
+    for handle, pieces in by_handle.items():
         groups = (handle.transport.group, *split_groups(handle)) if handle else ()
         if groups not in by_groups:
-            by_groups[groups] = _Gradients(groups, handle.topology.device if handle else members[0].device)
-        by_groups[groups].add(handle, members, order)
+            present = (piece.device for _, piece in pieces if piece is not None)
+            by_groups[groups] = _Norm(groups, handle.topology.device if handle else next(present, _CPU))
+        by_groups[groups].add(handle, pieces, order)
     # The norm needs no replica, but all must clip alike.
     for replicas in {handle.topology.replicas for handle in by_handle if handle}:
         if replicas:
@@ -76,68 +100,59 @@ def _collect(params: Iterable[torch.Tensor], order: float) -> list["_Gradients"]
     return list(by_groups.values())
 
 
-def _norm_of(collected: list["_Gradients"], order: float) -> torch.Tensor:
+def _norm_of(collected: list["_Norm"], order: float) -> torch.Tensor:
     if not collected:
         return torch.zeros(())
-    present = [grad for each in collected for grad in each.grads if grad is not None]
-    dtype = functools.reduce(torch.promote_types, {grad.dtype for grad in present} or {torch.float32})
-    device = present[0].device if present else collected[0].device
-    # torch takes the norm of each parameter's norm, so for order 0 it counts parameters.
+    kinds = [kind for each in collected for kind in each.by_kind]
+    dtypes = {dtype for each in collected for dtype in each.dtypes}
+    dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
+    device = kinds[0][1] if kinds else collected[0].device
+    # torch takes the norm of each tensor's norm, so for order 0 it counts tensors.
     norms = [each.norms(order).to(device) for each in collected]
     return torch.linalg.vector_norm(torch.cat(norms), order).to(dtype.to_real())
 
 
-class _Gradients:
-    """The gradients that are sharded over the same groups."""
+class _Norm:
+    """Over the tensors that are sharded over the same groups."""
 
     def __init__(self, groups: tuple[Group, ...], device: torch.device) -> None:
-        self.grads: list[torch.Tensor | None] = []
-        #: Those that have elements, by dtype and device.
+        #: The pieces that have elements, by dtype and device.
         self.by_kind: dict[Any, list[torch.Tensor]] = collections.defaultdict(list)
-        self._groups, self.device, self._dtype = groups, device, torch.float32
-        self._count = 0  # of parameters, which unlike that of `grads` is the same on all ranks
+        self.dtypes: set[torch.dtype] = set()
+        self._groups, self.device = groups, device
+        self._nonzero: set[Hashable] = set()  # for order 0
 
-    def add(self, handle: FlatParamHandle | None, params: list[torch.Tensor], order: float) -> None:
+    def add(self, handle: FlatParamHandle | None, pieces: _Pieces, order: float) -> None:
         if handle is not None and (handle.summoned or handle.gradient.unreduced is not None):
-            for param in params:
-                check_reduced(handle, param, "clip_grad_norm_")
-        for param in params[:1] if handle else params:
-            if param.dtype in (torch.float64, torch.complex128):
-                self._dtype = torch.float64
-        self._count += len(params)
-        for grad in _grads_of(handle, params, padded=order > 0):
-            self.grads.append(grad)
-            if grad is not None and grad.numel():
-                self.by_kind[grad.dtype, grad.device].append(grad)
+            given = {_torch.storage_id(piece) for _, piece in pieces if piece is not None}
+            for param in handle.params:
+                if handle.summoned or (param.grad is not None and _torch.storage_id(param.grad) in given):
+                    check_reduced(handle, param, "clip_grad_norm_")
+        if handle is not None and order <= 0 and not handle.use_orig_params:  # without the padding
+            flats = [piece for index, piece in pieces if index is None and piece is not None]
+            pieces = [each for flat in flats for each in enumerate(handle.cut.own.views(flat))] or pieces
+        for number, (index, piece) in enumerate(pieces):
+            if piece is not None:
+                self.dtypes.add(piece.dtype)
+                if piece.numel():
+                    self.by_kind[piece.dtype, piece.device].append(piece)
+                if not order and piece.any():
+                    self._nonzero.add((handle.label, handle.names[index or 0]) if handle else number)
 
     def norms(self, order: float) -> torch.Tensor:
-        """Norms over all ranks, from which the total follows: one a rank, or for order 0 one a gradient."""
-        # A missing piece counts as the value that changes nothing.
-        blank = torch.full((), math.inf if order < 0 else 0.0, dtype=self._dtype, device=self.device)
-        if order:
-            found = [each.to(blank) for grads in self.by_kind.values() for each in _norms(grads, order)]
-            norms = torch.linalg.vector_norm(torch.cat(found) if found else blank, order).view(1)
-        else:
-            norms = torch.stack([blank if g is None else g.count_nonzero().to(blank) for g in self.grads])
-        action = f"took the {order:g}-norm of {self._count} gradients (clip_grad_norm_)"
+        """Norms over all ranks, from which the total follows: one a rank, or for order 0 one a tensor."""
+        action = f"took the {order:g}-norm of its gradients or weights (clip_grad_norm_)"
+        if not order:
+            for group in self._groups:
+                self._nonzero.update(*group.channel.agree(action, value=frozenset(self._nonzero)).values)
+            return torch.ones(len(self._nonzero))
+        # A missing piece counts as the value that changes nothing. A rank with none cannot know the dtype.
+        blank = torch.full((), math.inf if order < 0 else 0.0, dtype=torch.float64, device=self.device)
+        found = [each.to(blank) for pieces in self.by_kind.values() for each in _norms(pieces, order)]
+        norms = torch.linalg.vector_norm(torch.cat(found) if found else blank, order).view(1)
         for group in self._groups:
-            everyone = group.gather_small(action, norms)
-            norms = everyone.view(-1) if order else everyone.sum(0)
+            norms = group.gather_small(action, norms).view(-1)
         return norms
-
-
-def _grads_of(
-    handle: FlatParamHandle | None, params: list[torch.Tensor], padded: bool
-) -> Sequence[torch.Tensor | None]:
-    """In as few tensors as can be. Unless zeros of padding may come along, one for each original."""
-    if handle is not None and handle.use_orig_params and padded:
-        everyone = len(params) == len(handle.params) and all(map(operator.is_, params, handle.params))
-        if everyone and (flat := handle.gradient.in_one_piece()) is not None:
-            return [flat]
-    elif handle is not None and not handle.use_orig_params and not padded:
-        flat = params[0].grad
-        return [None] * len(handle.originals) if flat is None else handle.cut.own.views(flat)
-    return [param.grad for param in params]
 
 
 def _norms(grads: list[torch.Tensor], order: float) -> Iterator[torch.Tensor]:

@@ -17,15 +17,13 @@ from .._base import _torch
 from .._runtime.operations import operation
 from .._runtime.runtime import RUNTIME
 from .._runtime.unit import UnitModule, wrappers_in
-from .._storage.flat_param import FlatParamHandle, handle_of, params_of
+from .._storage.flat_param import FlatParamHandle, State, handle_of, params_of
 from .._storage.unreduced import attach_grad
 from .summon import check_at_rest, summon
 
 _CPU = torch.device("cpu")
-#: The handles that `unshard` has summoned.
-_UNSHARDED: "weakref.WeakSet[FlatParamHandle]" = weakref.WeakSet()
-#: The handles and the optimizers that may have something on the host that belongs on the device.
-_OFFLOADED: "weakref.WeakSet[FlatParamHandle | torch.optim.Optimizer]" = weakref.WeakSet()
+#: The optimizers that may have state on the host that belongs on the device.
+_OFFLOADED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 class ResidencyMethods(UnitModule):
@@ -80,7 +78,7 @@ class ResidencyMethods(UnitModule):
             )
         _reload_before_steps()
         for handle in handles:
-            _OFFLOADED.add(handle)
+            handle.offloaded = True
             if params:
                 _move_shard(handle, to_host=True)
             if grads:
@@ -101,18 +99,19 @@ class ResidencyMethods(UnitModule):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in any module. It also reaches the flat parameters, which `unshard` takes out of sight."""
         super().zero_grad(set_to_none)
-        hidden = [h.params[0] for h in self._unit.family if not h.use_orig_params and h in _UNSHARDED]
+        hidden = [
+            h.params[0] for h in self._unit.family if not h.use_orig_params and h.state is State.UNSHARDED
+        ]
         torch.nn.ParameterList(hidden).zero_grad(set_to_none)
 
     def _prepare_to_train(self) -> None:
         """Before a forward: if it is the outermost and a backward may follow, return to the usual state."""
-        if not (_UNSHARDED or _OFFLOADED) or not torch.is_grad_enabled():
-            return
-        if RUNTIME.depth or _torch.in_backward():
+        if RUNTIME.depth or not torch.is_grad_enabled() or _torch.in_backward():
             return
         family = self._unit.family
-        if any(True in handle.trainable() for handle in family):
-            if any(handle in _UNSHARDED for handle in family):
+        unusual = any(handle.offloaded or handle.state is State.UNSHARDED for handle in family)
+        if unusual and any(True in handle.trainable() for handle in family):
+            if any(handle.state is State.UNSHARDED for handle in family):
                 self.reshard()
             for handle in family:
                 if not handle.summoned:
@@ -123,8 +122,8 @@ class ResidencyMethods(UnitModule):
             handles = [handle for handle in self._unit.handles if not handle.summoned]
             stack = contextlib.ExitStack()
             stack.enter_context(summon([self._unit], call="unshard()"))
-            _UNSHARDED.update(handles)
-            stack.callback(_UNSHARDED.difference_update, handles)
+            for handle in handles:
+                handle.state = State.UNSHARDED
             self._unsharded = stack
 
     def _prepare_move(self, call: str, optimizer: object) -> list[FlatParamHandle]:
@@ -138,7 +137,7 @@ class ResidencyMethods(UnitModule):
         return self._unit.family
 
     def _check_not_summoned(self, call: str) -> None:
-        if any(handle.summoned and handle not in _UNSHARDED for handle in self._unit.family):
+        if any(handle.summoned and handle.state is not State.UNSHARDED for handle in self._unit.family):
             raise RuntimeError(f"{call} cannot run inside summon_full_params. Call it before or after.")
 
 
@@ -165,14 +164,14 @@ def _move_shard(handle: FlatParamHandle, to_host: bool) -> None:
 
 def _move_grads(handle: FlatParamHandle, device: torch.device) -> None:
     handle.gradient.free()
-    with torch.inference_mode(False):
+    with _torch.inference_mode(False), _torch.without_torch_function():
         for param in handle.params:
             if param.grad is not None and param.grad.device != device:
                 attach_grad(param, param.grad.to(device))
 
 
 def _move_state(optimizer: torch.optim.Optimizer, to_host: bool) -> None:
-    with torch.inference_mode(False):
+    with _torch.inference_mode(False):
         for group in optimizer.param_groups:
             # torch keeps the step count on the host, unless a kernel reads it.
             stays = None if to_host or group.get("fused") or group.get("capturable") else "step"
@@ -184,10 +183,10 @@ def _move_state(optimizer: torch.optim.Optimizer, to_host: bool) -> None:
 
 
 def _reload(handle: FlatParamHandle) -> None:
-    if handle in _OFFLOADED:
+    if handle.offloaded:
         _move_shard(handle, to_host=handle.options.cpu_offload.offload_params)
         _move_grads(handle, handle.shard.local.device)
-        _OFFLOADED.remove(handle)
+        handle.offloaded = False
 
 
 def _reload_state(optimizer: torch.optim.Optimizer) -> None:
@@ -198,10 +197,9 @@ def _reload_state(optimizer: torch.optim.Optimizer) -> None:
 @functools.cache
 def _reload_before_steps() -> None:
     def reload(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if _OFFLOADED:
-            for handle in dict.fromkeys(filter(None, map(handle_of, params_of(optimizer)))):
-                _reload(handle)
-            if optimizer in _OFFLOADED:
-                _reload_state(optimizer)
+        for handle in dict.fromkeys(filter(None, map(handle_of, params_of(optimizer)))):
+            _reload(handle)
+        if optimizer in _OFFLOADED:
+            _reload_state(optimizer)
 
     register_optimizer_step_pre_hook(reload)

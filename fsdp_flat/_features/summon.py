@@ -10,16 +10,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import _torch
+from .._params.stand_in import make_plain
 from .._runtime.operations import operation
 from .._runtime.unit import Unit, handles_of
-from .._storage.flat_param import FlatParamHandle
+from .._storage.flat_param import FlatParamHandle, State
 from .._storage.unreduced import attach_grad
 
 _CPU = torch.device("cpu")
-#: The summoned handles whose whole gradients are shown too.
-_WITH_GRADS: set[FlatParamHandle] = set()
-#: The handles that are summoned with `rank0_only`, on the ranks where they stay sharded.
-WHOLE_ELSEWHERE: set[FlatParamHandle] = set()
 #: The parameters that summons have shown in place of flat ones. No model holds them any more.
 DISMISSED = WeakIdKeyDictionary()
 
@@ -35,7 +32,7 @@ def whole_tensors(
 
     All ranks of the shard group must call it. With no `device`, this rank helps and keeps nothing.
     """
-    with handle.assemble(pieces, dtype, action) as views, torch.inference_mode(False):
+    with handle.assemble(pieces, dtype, action) as views, _torch.inference_mode(False):
         return [None if device is None else view.to(device, copy=True) for view in views]
 
 
@@ -83,7 +80,9 @@ def summon(
             "summon_full_params cannot write back what only rank 0 sees. With rank0_only=True, pass "
             "writeback=False."
         )
-    if with_grads and any(handle.summoned and handle not in _WITH_GRADS for handle in handles_of(units)):
+    if with_grads and any(
+        handle.summoned and handle.state is not State.SUMMONED_WITH_GRADS for handle in handles_of(units)
+    ):
         raise RuntimeError(
             "summon_full_params(with_grads=True) is inside a summon without gradients. Pass with_grads=True "
             "to the outer one too."
@@ -100,14 +99,15 @@ def summon(
             action = f"summoned {handle.label}{' with gradients' * with_grads} ({call})"
             pieces = handle.pieces()
             wholes = whole_tensors(handle, pieces, pieces[0].dtype, action, device)
-            grads = _whole_grads(handle, action, device) if with_grads else None
+            with _torch.without_torch_function():
+                grads = _whole_grads(handle, action, device) if with_grads else None
             if shown:
                 summoned.append(_Summoned(handle, pieces, grads is not None))
                 summoned[-1].show(wholes, grads)
                 stack.callback(summoned[-1].dismiss, writeback)
-            elif handle not in WHOLE_ELSEWHERE:
-                stack.callback(WHOLE_ELSEWHERE.discard, handle)
-                WHOLE_ELSEWHERE.add(handle)
+            else:
+                stack.callback(setattr, handle, "state", handle.state)
+                handle.state = State.SUMMONED_ELSEWHERE
 
     try:
         with contextlib.ExitStack() as stack:
@@ -130,46 +130,52 @@ class _Summoned:
         bindings = handle.bindings()
         assert bindings is not None
         self._handle, self._bindings, self._pieces = handle, bindings, pieces
-        self._with_grads, self._resting = with_grads, False
-        self._sharded_grads = [param.grad for param in handle.params]
+        self._with_grads, self._resting, self._before = with_grads, False, handle.state
+        with _torch.without_torch_function():
+            self._sharded_grads = [param.grad for param in handle.params]
 
     def show(self, wholes: list[Any], grads: list[torch.Tensor | None] | None) -> None:
         handle = self._handle
         if handle.use_orig_params:
             self._params = list(handle.params)  # the same objects, which optimizers and users hold
             for param, whole in zip(self._params, wholes, strict=True):
+                make_plain(param)
                 param.data = whole
         else:
             self._params = [nn.Parameter(*each) for each in zip(wholes, handle.trainable(), strict=True)]
         if grads is not None:
-            _WITH_GRADS.add(handle)
             for param, grad in zip(self._params, grads, strict=True):
                 attach_grad(param, grad)
         self._versions = [param._version for param in self._params]
         self._had_grad = [param.grad is not None for param in self._params]
         self._bindings.show(self._params)
-        handle.summoned = True
+        handle.state = State.SUMMONED if grads is None else State.SUMMONED_WITH_GRADS
 
     def rest(self) -> None:
         if self._resting:
             return
         handle = self._handle
-        handle.summoned = False
-        _WITH_GRADS.discard(handle)
+        handle.state = self._before
         self._bindings.rest()
         if handle.use_orig_params:
             for param, piece, sharded in zip(handle.params, self._pieces, self._sharded_grads, strict=True):
+                make_plain(param)
                 param.data = piece
                 if self._with_grads or param.grad is not None:  # or else it was cleared, and stays so
                     attach_grad(param, sharded)
+            handle.make_stand_ins()
         self._resting = True
 
     def dismiss(self, writeback: bool) -> None:
         """Put the handle at rest, and only then do what can fail."""
-        handle = self._handle
         values = [None if each is None else each.detach() for each in self._bindings.current()]
         grads = [param.grad for param in self._params]
         self.rest()
+        with _torch.without_torch_function():
+            self._keep_edits(values, grads, writeback)
+
+    def _keep_edits(self, values: list[Any], grads: list[torch.Tensor | None], writeback: bool) -> None:
+        handle = self._handle
         if not handle.use_orig_params:
             DISMISSED.update((param, None) for param in self._params)
         if writeback:
@@ -214,7 +220,7 @@ class _Summoned:
         for index, param in enumerate(handle.params):
             mine = [parts[index]] if handle.use_orig_params else parts
             given = [part for part in mine if part is not None]
-            if not given:
+            if not given or not (unreduced or param.numel() or span.pieces[index].whole):
                 param.grad = None
             elif param.grad is None and (not self._had_grad[index] or any(part.any() for part in given)):
                 # A rank that had none keeps none, unless the gradient is new or its part was edited.
@@ -235,7 +241,7 @@ class _Summoned:
                 f"Only some parameters of {self._handle.label} were frozen or unfrozen, but they share one "
                 "flat parameter. Freeze them before wrapping, or wrap with use_orig_params=True."
             )
-        self._handle.params[0].requires_grad_(flags.pop())
+        self._handle.set_trainable(None, flags.pop())
 
 
 def _whole_grads(

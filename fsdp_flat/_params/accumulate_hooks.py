@@ -9,17 +9,15 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .._base import _torch
-
 _HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 class _Held(NamedTuple):
     """Keeps a hook's place, so that its handle can still remove it."""
 
-    hook: Callable[[torch.Tensor], object]
+    hook: Callable[..., object]
 
-    def __call__(self, param: torch.Tensor) -> None:
+    def __call__(self, *_: Any) -> None:
         pass
 
 
@@ -33,32 +31,50 @@ class AccumulateHooks:
         #: The params that have got a gradient since `hold`, with a bit for each.
         self.due = 0
         self._params = params
-        self._held: dict[int, tuple[dict[Any, Any], RemovableHandle]] = {}
+        # The params whose `AccumulateGrad` node the program has asked for.
+        self._exposed: set[int] = set()
+        self._held: dict[int, tuple[dict[Any, Any], dict[Any, Any], RemovableHandle]] = {}
+
+    def expose_node(self, index: int) -> None:
+        """The program is about to get a param's `AccumulateGrad` node, and may put hooks on it."""
+        self._exposed.add(index)
 
     def hold(self) -> None:
         self.due = 0
-        for index, param in enumerate(self._params) if any(map(_HOOKS_OF, self._params)) else ():
-            if (hooks := _HOOKS_OF(param)) and param.requires_grad:
-                with _torch.without_torch_function():
-                    node = torch.autograd.graph.get_gradient_edge(param).node
-                self._held[index] = hooks, node.register_prehook(functools.partial(self._notice, index))
-                hooks.update({key: _Held(hook) for key, hook in hooks.items()})
+        if not (self._exposed or any(map(_HOOKS_OF, self._params))):
+            return
+        for index, param in enumerate(self._params):
+            if param.requires_grad and (_HOOKS_OF(param) or index in self._exposed):
+                node = torch.autograd.graph.get_gradient_edge(param).node
+                of_node = self._hooks_of(node) if index in self._exposed else {}
+                noticing = node.register_prehook(functools.partial(self._notice, index))
+                self._held[index] = _HOOKS_OF(param) or {}, of_node, noticing
+                for hooks in self._held[index][:2]:
+                    hooks.update({key: _Held(hook) for key, hook in hooks.items()})
+
+    @staticmethod
+    def _hooks_of(node: Any) -> dict[Any, Any]:
+        """All Python hooks of a node lie in one dict, which only a hook's handle leads to."""
+        with node.register_hook(_Held(print)) as handle:
+            return handle.hooks_dict_ref()
 
     def take_due(self) -> list[Callable[[], object]]:
         """The calls that are owed by now."""
         due, self.due = self.due, 0
-        return [
-            functools.partial(each.hook, self._params[index])
-            for index, (hooks, _) in self._held.items()
-            if due >> index & 1
-            for each in hooks.values()
-            if type(each) is _Held
-        ]
+        calls: list[Callable[[], object]] = []
+        for index, (of_param, of_node, _) in self._held.items():
+            param = self._params[index]
+            if due >> index & 1 and param.grad is not None:  # an empty piece has none
+                for hooks, arguments in (of_param, (param,)), (of_node, ((), (param.grad,))):
+                    held = [each for each in hooks.values() if type(each) is _Held]
+                    calls += [functools.partial(each.hook, *arguments) for each in held]
+        return calls
 
     def release(self) -> None:
-        for hooks, noticing in self._held.values():
+        for of_param, of_node, noticing in self._held.values():
             noticing.remove()
-            hooks.update({key: each.hook for key, each in hooks.items() if type(each) is _Held})
+            for hooks in of_param, of_node:
+                hooks.update({key: each.hook for key, each in hooks.items() if type(each) is _Held})
         self._held = {}
 
     def _notice(self, index: int, grads: Sequence[torch.Tensor | None]) -> None:

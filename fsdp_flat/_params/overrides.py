@@ -1,7 +1,7 @@
 """Methods that the modules of a unit are given under `use_orig_params=False`.
 
-Their `_parameters` hold None, and a placeholder in `__dict__` stands for each. torch's own methods
-would pass over those, and so silently do nothing.
+Their `_parameters` hold None, and the hidden parameter lies in `__dict__`. torch's own methods would pass
+over it, and so silently do nothing.
 """
 
 import functools
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import ShardedError
+from .place import Context, Sharded
 
 
 def unit_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -35,32 +36,61 @@ def install(module: nn.Module, *methods: Callable[..., Any]) -> None:
 def named_parameters(
     module: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
 ) -> Iterator[tuple[str, nn.Parameter]]:
-    """List placeholders too, which refuse to be frozen alone or given to an optimizer.
+    """In a forward, list what the plain model would. Between steps, list the flat parameters.
 
-    Code that visits each module of a model passes `recurse=False`, and has met the flat parameter instead.
+    A module inside a unit has none of those, so it lists its hidden ones, which refuse to be frozen alone or
+    given to an optimizer. Code that visits each module passes `recurse=False`, and has met the flat one.
     """
-    yield from type(module).named_parameters(module, prefix, recurse, remove_duplicate)
+    modules = module.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
+    sharded = (each for _, inner in module.named_modules() for each in hidden_in(inner).values())
+    first = next(sharded, None)
+    if first is not None and first._origin.place.context() is Context.FORWARD:
+        found = _originals(modules if recurse else iter([(prefix, module)]))
+    else:
+        yield from type(module).named_parameters(module, prefix, recurse, remove_duplicate)
+        inside = (
+            recurse and "_unit" not in vars(module) and not any(map(_is_flat, module._parameters.values()))
+        )
+        inner_modules = unit_modules(module, prefix) if inside else ()
+        found = ((path, *item) for path, inner in inner_modules for item in hidden_in(inner).items())
     seen = set()
-    for path, inner in unit_modules(module, prefix) if recurse else ():
-        for name, param in _placeholders(inner).items():
-            if not (remove_duplicate and id(param) in seen):
-                seen.add(id(param))
-                yield f"{path}.{name}" if path else name, param
+    for path, name, param in found:
+        if not (remove_duplicate and hash(param) in seen):
+            seen.add(hash(param))
+            yield f"{path}.{name}" if path else name, param
+
+
+def _originals(modules: Iterator[tuple[str, nn.Module]]) -> Iterator[tuple[str, str, Any]]:
+    for path, module in modules:
+        for name, param in module._parameters.items():
+            param = vars(module).get(name) if param is None else param
+            if param is not None and not _is_flat(param):
+                yield path, name, param
+
+
+def _is_flat(param: object) -> bool:
+    return isinstance(param, Sharded) and param._origin.place.index is None
 
 
 def register_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-    """Assigning None to a parameter comes here."""
-    if param is None and name in _placeholders(module):
-        raise ShardedError(
-            f"`{name}` of a {type(module).__name__} cannot be removed, as it is part of a flat parameter. "
-            "Remove it before wrapping."
-        )
+    """Assigning None to a parameter comes here, and so does pruning, which renames it."""
+    for old, hidden in hidden_in(module).items():
+        if (param is None and name == old) or (param is hidden and name != old):
+            raise ShardedError(
+                f"`{old}` of a {type(module).__name__} cannot be removed or renamed after wrapping, as it is "
+                "part of a flat parameter. Do that before wrapping."
+            )
     type(module).register_parameter(module, name, param)
 
 
 def _apply(module: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-    for param in _placeholders(module).values():
-        param.note_cast(fn)
+    """Note a cast of the hidden parameters. The next call checks that the flat parameter was cast too."""
+    for param in hidden_in(module).values():
+        place = param._origin.place
+        casts = place.access.handle.bindings().casts
+        before = casts.get(place.index, param.dtype)
+        if (after := fn(torch.empty(0, dtype=before)).dtype) != before:
+            casts[place.index] = after
     return type(module)._apply(module, fn, *args, **kwargs)
 
 
@@ -68,5 +98,5 @@ def _apply(module: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], *args:
 OF_HOLDERS = register_parameter, _apply
 
 
-def _placeholders(module: nn.Module) -> dict[str, Any]:
+def hidden_in(module: nn.Module) -> dict[str, Any]:
     return {name: vars(module)[name] for name, _ in module._parameters.items() if name in vars(module)}

@@ -42,7 +42,7 @@ class Block:
     def of(cls, dtensor: Any) -> "Block":
         return cls(type(dtensor), dtensor.device_mesh, dtensor.placements, dtensor.shape, dtensor.stride())
 
-    def dress(self, local: torch.Tensor) -> torch.Tensor:
+    def as_dtensor(self, local: torch.Tensor) -> torch.Tensor:
         return self.kind.from_local(local, self.mesh, self.placements, shape=self.shape, stride=self.stride)
 
     @functools.cached_property

@@ -1,7 +1,9 @@
-"""`Weight`: what a forward gets in place of a parameter. It lasts for one call, and the parameter longer."""
+"""`Weight`: what a forward gets in place of a parameter. It lasts for one call, and the parameter longer.
 
-import itertools
-import sys
+A weight shares its parameter's `__dict__`. So it has the parameter's attributes, and finds it by `_origin`.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,22 +11,42 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .._base import _torch
+from .place import WRITE_CURE, Role
 
-WRITE_CURE = (
-    "The change would reach only this rank's copy, and be lost. Change parameters between steps, "
-    "or inside summon_full_params."
-)
-#: Reads `.grad` at the speed of a plain tensor.
+#: Autograd's own `.grad` of a tensor, past any class's.
 grad_of: Callable[[torch.Tensor], torch.Tensor | None] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+set_grad: Callable[[torch.Tensor, Any], None] = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+share_attributes: Callable[[torch.Tensor, dict[str, Any]], None] = vars(torch.Tensor)["__dict__"].__set__
 
 
 def source_of(tensor: Any) -> tuple[Any, int] | None:
-    """The handle of a trained weight that a call has bound, and the weight's number in it."""
-    capture: Any = getattr(getattr(tensor, "grad_fn", None), "capture", None)
-    if not type(capture).__module__.startswith("fsdp_flat."):
+    """The handle of a weight that a call has bound, and the weight's number in it."""
+    if isinstance(tensor, Weight) and (origin := vars(tensor).get("_origin")):
+        access = origin.place.find_access()
+        return access and (access.handle, origin.place.index)
+    # Autograd unpacks a saved weight as a new, plain tensor.
+    find = getattr(getattr(tensor, "grad_fn", None), "source_of_weight", None)
+    return find and find(tensor.output_nr)
+
+
+class _AllTrue(torch.Tensor):
+    """The result of comparing a parameter with itself, which a dict or a list takes as a match."""
+
+    __torch_function__ = _torch.no_torch_function
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def same_parameter(one: Any, other: Any) -> torch.Tensor | None:
+    """`one == other`, if they are two objects for one parameter."""
+    origin = vars(one).get("_origin")
+    if one is other or not isinstance(other, torch.Tensor) or vars(other).get("_origin") is not origin:
         return None
-    places = ((use.handle, index) for use in capture.call.uses for index in range(len(use.trainable)))
-    return next(itertools.islice(places, tensor.output_nr, None))
+    if origin is None or origin.role is not Role.PARAMETER:
+        return None
+    true = torch.ones((), dtype=torch.bool, device=one.device)
+    return _torch.alias_as(_AllTrue, true.expand(origin.shape))
 
 
 class Weight(torch.Tensor):
@@ -34,35 +56,69 @@ class Weight(torch.Tensor):
     # Makes it an instance of `nn.Parameter`, the one kind of subclass that a compiled graph accepts.
     _is_param = True
 
+    def __hash__(self) -> int:
+        return origin.place.key if (origin := vars(self).get("_origin")) else id(self)
+
+    def __eq__(self, other: Any) -> Any:
+        return same_parameter(self, other) or super().__eq__(other)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.Tensor.detach(self).clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return torch.nn.Parameter(torch.Tensor.detach(self).clone(), self.requires_grad)
+
+    def detach(self) -> torch.Tensor:
+        self._audit()
+        return torch.Tensor.detach(self)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        self._audit()
+        return super().numpy(force=force)
+
+    def _audit(self) -> None:
+        """NumPy, collectives and custom kernels write without changing the version."""
+        if not torch.compiler.is_compiling() and (source := source_of(self)):
+            source[0].audit.watch(self)
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if value.device != self.device or value.dtype != self.dtype or not self.is_set_to(value):
+        """`Module.to` sets it to itself, which is no write."""
+        alike = isinstance(value, torch.Tensor) and (value.device, value.dtype) == (self.device, self.dtype)
+        if not (alike and self.is_set_to(value)):
             raise RuntimeError(f"A forward assigned to the `.data` of its own parameter. {WRITE_CURE}")
+
+    def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> "Weight":
+        """So does a parametrization, which then registers the weight as a parameter."""
+        self.data = source
+        if type(self) is Weight:
+            self.__class__ = _Registrable
+        return self
 
     @property
     def grad(self) -> torch.Tensor | None:
-        if (source := source_of(self)) is None:
-            return grad_of(self)
+        """The parameter's, which is sharded."""
+        if torch.compiler.is_compiling() or (source := source_of(self)) is None:
+            return None
         handle, index = source
-        caller = sys._getframe(1)
-        # The compiler, and a `to()` that changes nothing, look at it too.
-        meant = caller.f_code.co_name == "zero_grad" or not caller.f_globals.get("__name__", "").startswith(
-            "torch."
-        )
-        if meant and handle.params[index if handle.use_orig_params else 0].grad is not None:
-            raise RuntimeError(
-                f"A forward or method read or zeroed the gradient of `{handle.names[index]}`, which is "
-                "sharded. Do that on the wrapper or the optimizer, outside the call."
-            )
-        return None
+        return handle.params[index if handle.use_orig_params else 0].grad
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+        if (source := source_of(self)) is None:
+            return
+        handle, index = source
+        if handle.use_orig_params:
+            handle.params[index].grad = value
+        elif value is not None or handle.params[0].grad is not None:
+            raise RuntimeError(
+                f"A forward or method set or zeroed the gradient of `{handle.names[index]}`, which is part "
+                "of a flat parameter. Do that on the wrapper or the optimizer, outside the call."
+            )
 
     def requires_grad_(self, requires_grad: bool = True) -> "Weight":
         # Under inference mode it has no graph, so its flag does not say whether the parameter trains.
@@ -81,10 +137,23 @@ class Weight(torch.Tensor):
 
     def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
         """As in a plain model, the hook stays for later steps."""
-        if (source := source_of(self)) is None:
+        if self.grad_fn is None or (source := source_of(self)) is None:
             return super().register_hook(hook)
         handle, index = source
-        return _Both(hook_gradient(self, hook), hook_gradient(handle.originals[index], hook))
+        with _torch.without_torch_function():
+            return _Both(hook_gradient(self, hook), hook_gradient(handle.originals[index], hook))
+
+
+class _Registrable(Weight):
+    """`register_parameter` takes only a tensor that no operation has made."""
+
+    grad_fn = None
+
+
+@functools.cache
+def weight_class(kind: type) -> type:
+    """For a forward that asks for a subclass of `nn.Parameter`, or calls its methods."""
+    return type(kind.__name__, (kind, Weight), {"__hash__": Weight.__hash__})
 
 
 class _UnlessNone(NamedTuple):

@@ -1,32 +1,60 @@
 """What happens where `backward` and `torch.autograd.grad` start autograd's engine."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._base import _torch
-from .._base.collector import collector_paused
+from .._params.function_inputs import DIVERTED, divert_gradients
+from .._params.place import Sharded, is_hidden
 from .._params.weight import source_of
-from .._runtime.first_calls import FIRST_CALLS
-from .._storage.flat_param import optimizer_params
+from .._runtime.access import IN_FUNCTIONS
+from .._storage.flat_param import all_handles
+from ..errors import ShardedError
+from .patch import require
 
 
-def start(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def install() -> None:
+    run: Any = getattr(torch.autograd, "_engine_run_backward", None)
+    starters = inspect.unwrap(torch.autograd.backward), inspect.unwrap(torch.autograd.grad)
+    called = run and all("_engine_run_backward" in each.__code__.co_names for each in starters)
+    require("backward", called, "backward and grad start the engine through _engine_run_backward")
+    torch.autograd._engine_run_backward = functools.wraps(run)(functools.partial(_start, run))
+
+
+def _start(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`args` are: outputs, their gradients, retain_graph, create_graph, inputs, allow_unused."""
-    retain_graph, create_graph = args[2:4]
-    if FIRST_CALLS.awaited:
-        FIRST_CALLS.before_backward(retain_graph)
-        run = collector_paused()(run)  # a first backward makes the gradients' buffers and their views
+    outputs, create_graph = args[0], args[3]
+    if IN_FUNCTIONS:
+        divert_gradients(outputs)
+    for each in args[4]:
+        _refuse_hidden(each)
     if not kwargs.get("accumulate_grad", True):  # `torch.autograd.grad`
         return _run_with_twins(run, args, kwargs) if _torch.in_backward() else run(*args, **kwargs)
-    waiting = [param for param in optimizer_params() if param.grad is None] if create_graph else ()
+    if not create_graph:
+        return run(*args, **kwargs)
+    waiting = [param for handle in all_handles() for param in handle.params if param.grad is None]
     result = run(*args, **kwargs)
-    for param in waiting:
-        if param.grad is not None:
-            with torch.enable_grad():
+    with torch.enable_grad(), _torch.without_torch_function():
+        for param in waiting:
+            if param.grad is not None:
                 _NoGraph.apply(param.grad, param)
     return result
+
+
+def _refuse_hidden(wanted: Any) -> None:
+    """No graph leads to a parameter that is hidden in a flat one, so it would pass for unused."""
+    if getattr(DIVERTED, "running", False) and type(wanted) is torch.Tensor:  # maybe a saved stand-in
+        wanted = getattr(torch.autograd.graph.get_gradient_edge(wanted).node, "variable", None)
+    if isinstance(wanted, Sharded) and is_hidden(wanted):
+        raise ShardedError(
+            f"torch.autograd.grad cannot return the gradients of {wanted._origin.place.name}, nor can "
+            "backward give it one, as it is part of a flat parameter. Wrap with use_orig_params=True, and "
+            "call backward."
+        )
 
 
 class _NoGraph(torch.autograd.Function):

@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from .._runtime.unit import wrappers_in
+from .patch import require
 
 _THEIRS = "torch.distributed.fsdp"
 _NEEDED = {"fsdp_modules", "state_dict_type", "optim_state_dict", "optim_state_dict_to_load"}
@@ -44,11 +45,7 @@ class _AfterImport(MetaPathFinder):
 @functools.cache
 def _redirect(theirs: type) -> None:
     statics = {n: m.__func__ for n, m in vars(theirs).items() if isinstance(m, staticmethod) and n[0] != "_"}
-    if missing := _NEEDED - statics.keys():
-        raise RuntimeError(
-            f"fsdp_flat redirects the static methods of torch's FSDP, but this torch has no "
-            f"{sorted(missing)}. Upgrade fsdp_flat, or use an earlier torch."
-        )
+    require("fsdp1", statics.keys() >= _NEEDED, f"its FSDP has the static methods {sorted(_NEEDED)}")
     for name, method in statics.items():
         redirected = _with_ours(method) if name == "fsdp_modules" else _ours_if_it_fits(theirs, method)
         setattr(theirs, name, staticmethod(redirected))
@@ -58,8 +55,10 @@ def _with_ours(fsdp_modules: Callable[..., list[Any]]) -> Callable[..., list[Any
     """`get_state_dict` uses the other methods only if this finds wrappers, and only of torch's own type."""
     from torch.distributed.fsdp._common_utils import _FSDPState
 
-    class StandIn(_FSDPState):
-        """Has that type, and nothing but the attributes of one of our wrappers."""
+    class StandIn:
+        """Passes `isinstance` for that type, and has nothing but the attributes of one of our wrappers."""
+
+        __class__: Any = property(lambda _: _FSDPState)
 
         def __init__(self, wrapper: nn.Module) -> None:
             self._wrapper = wrapper

@@ -11,15 +11,14 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint import loading
+from .patch import require
 
 
 def install() -> None:
     original = nn.Module.load_state_dict
-    if list(inspect.signature(original).parameters) != ["self", "state_dict", "strict", "assign"]:
-        raise RuntimeError(
-            f"fsdp_flat wraps nn.Module.load_state_dict, whose arguments in this torch are new to it: "
-            f"{inspect.signature(original)}. Upgrade fsdp_flat, or use an earlier torch."
-        )
+    expected = ["self", "state_dict", "strict", "assign"]
+    fits = list(inspect.signature(original).parameters) == expected
+    require("module_loading", fits, f"nn.Module.load_state_dict takes {expected}")
 
     @functools.wraps(original)
     def load_state_dict(self: nn.Module, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:

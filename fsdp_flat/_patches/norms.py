@@ -1,4 +1,4 @@
-"""`torch.nn.utils.get_total_norm`, over all ranks if it is given sharded gradients."""
+"""`torch.nn.utils.get_total_norm`, which `clip_grad_norm_` calls, over all ranks if it is given pieces."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -7,11 +7,17 @@ import torch
 
 from .._base import _torch
 from .._features import clip
-from .._storage.flat_param import optimizer_params
-from .elementwise import RUNNING, Stepping
+from .._params import stand_in
+from .._params.attributes import HELD_BACK, LAST_EMPTY
+from .._params.place import Context, Place, Role, Sharded, local_of
+from .patch import intercept
 
 
-def norm_over_ranks(
+def install() -> None:
+    intercept("norms", torch.nn.utils.get_total_norm, _over_all_ranks)
+
+
+def _over_all_ranks(
     local_norm: Any,
     tensors: Any,
     norm_type: float = 2.0,
@@ -19,16 +25,11 @@ def norm_over_ranks(
     foreach: Any = None,
 ) -> Any:
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-    if Stepping.ON_PIECES in RUNNING:  # in earnest it will cover all ranks, and so not depend on the pieces
-        return torch.ones(())
-    owners = {_place(param.grad): param for param in optimizer_params() if param.grad is not None}
-    places = [_place(grad) for grad in tensors] if owners else []
-    if owners.keys().isdisjoint(places):
+    with _torch.without_torch_function():
+        pieces = _pieces(tensors)
+    if not any(place for place, _ in pieces):
         return local_norm(tensors, norm_type, error_if_nonfinite, foreach)
-    params = [
-        owners[at] if at in owners else _holding(grad) for at, grad in zip(places, tensors, strict=True)
-    ]
-    norm = clip.total_norm(params, float(norm_type))
+    norm = clip.total_norm(pieces, float(norm_type))
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"clip_grad_norm_ found a non-finite norm over all ranks, {norm}, and cannot clip it."
@@ -36,15 +37,33 @@ def norm_over_ranks(
     return norm
 
 
-def _place(grad: torch.Tensor) -> Hashable:
-    """Equal for a gradient and its `.data`, `detach()` or `flatten()`, even if it is empty."""
-    if type(grad) is not torch.Tensor or grad.layout is not torch.strided or grad.is_nested:
-        return id(grad)
-    return _torch.storage_id(grad), grad.storage_offset(), grad.numel()
+def _pieces(tensors: list[Any]) -> list[tuple[Place | None, torch.Tensor | None]]:
+    """Each tensor, with the place of the parameter that it is cut like, if any."""
+    empty = vars(LAST_EMPTY).pop("place", None)
+    # In an optimizer's step, the parameters and their gradients are plain.
+    in_step = {
+        _key(each): param._origin.place
+        for param in stand_in.suspended()
+        for each in (param, param.grad)
+        if each is not None and "_origin" in vars(param)
+    }
+    pieces: list[tuple[Place | None, torch.Tensor | None]] = []
+    for each in tensors:
+        if not isinstance(each, Sharded):
+            held_back = (
+                HELD_BACK.get(each.untyped_storage()) if HELD_BACK and _torch.has_storage(each) else None
+            )
+            pieces.append((held_back or (in_step.get(_key(each)) if in_step else None), each))
+        elif each._origin.role is Role.VIEW or each._origin.place.context() is Context.FORWARD:
+            with _torch.with_torch_function():
+                pieces.append((None, torch.stack([each])))  # type: ignore[list-item]
+        else:
+            pieces.append((each._origin.place, local_of(each)))
+    return pieces if pieces or empty is None or empty.find_access() is None else [(empty, None)]
 
 
-def _holding(grad: torch.Tensor) -> torch.Tensor:
-    """Stands for the unsharded parameter that has this gradient."""
-    param = grad.detach()
-    param.grad = grad
-    return param
+def _key(tensor: torch.Tensor) -> Hashable:
+    """Equal for a tensor and its `.data`, `detach()` or `flatten()`."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return id(tensor)
+    return _torch.storage_id(tensor), tensor.storage_offset(), tensor.numel()

@@ -26,4 +26,4 @@ class BlockCapture(Capture):
 
     def _unpack_block(self, saved: Any) -> torch.Tensor:
         packed, block = saved
-        return self._unpack(packed) if block is None else block.dress(self._unpack(packed))
+        return self._unpack(packed) if block is None else block.as_dtensor(self._unpack(packed))

@@ -12,6 +12,7 @@ from .._params.weight import Weight, hook_gradient, spare_hooks
 from .._storage.flat_param import FlatParamHandle
 from .tape import Call, Tape, Use
 
+_detach = torch.Tensor.detach  # `Weight.detach` would begin an audit
 _HOOKS_OF = operator.attrgetter("_backward_hooks")
 
 
@@ -56,10 +57,17 @@ class Capture:
             _forward_hooks(use.handle, each)
         return weights
 
+    def source_of_weight(self, number: int) -> tuple[FlatParamHandle, int]:
+        """The handle and the index behind an output of the weights' node."""
+        places = ((use.handle, index) for use in self.call.uses for index in range(len(use.trainable)))
+        return next(itertools.islice(places, number, None))
+
     def hooks(self) -> _torch.SavedTensorHooks:
         if self._outer is not None:
             return self._pack_outer, self._unpack_outer
         pooled = any(use.handle.gather and use.handle.gather.pooled for use in self.call.uses)
+        if any(torch.is_autocast_enabled(use.handle.topology.device.type) for use in self.call.uses[:1]):
+            return self._pack_cast, self._unpack
         return self._pack_pooled if pooled else self._pack, self._unpack
 
     def watch_output(self, output: Any) -> None:
@@ -76,27 +84,47 @@ class Capture:
     def _pack(self, tensor: torch.Tensor) -> Any:
         self.saved = True
         # Detached, or an output would keep its own node alive. Hooks turn off autograd's version check.
-        return tensor.detach(), tensor._version
+        return (tensor := _detach(tensor)), tensor._version
 
     def _pack_pooled(self, tensor: torch.Tensor) -> Any:
         """Save a weight without its memory, which goes back to the pool."""
         self.saved = True
         use = self._use_of(tensor)
         if use is None or tensor.is_conj() or tensor.is_neg():
-            return tensor.detach(), tensor._version
+            return (tensor := _detach(tensor)), tensor._version
         return None, (use, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _pack_cast(self, tensor: torch.Tensor) -> Any:
+        """Save autocast's copy of a trained weight as the way to make it, or a rank would hold them all."""
+        cast = tensor if tensor._base is None else tensor._base
+        node: Any = cast.grad_fn
+        if type(node).__name__ == "ToCopyBackward0" and type(tensor) is torch.Tensor and not cast._version:
+            source, number = node.next_functions[0]
+            if getattr(source, "capture", None) is self and cast.is_contiguous() and not tensor.is_conj():
+                handle, index = self.source_of_weight(number)
+                use = next(each for each in self.call.uses if each.handle is handle)
+                if (cast.device, cast.dtype) == (handle.topology.device, tensor.dtype):
+                    self.saved = True
+                    return index, (use, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+        return self._pack_pooled(tensor)
 
     def _unpack(self, saved: Any) -> torch.Tensor:
         call = self.call
         if not call.awake:
             self.listener.wake(self.tape, call)
         tensor, detail = saved
-        if tensor is None:
+        if tensor is None or type(tensor) is int:
             if not call.awake:
                 raise RuntimeError(
                     f"The weights that {call.label} saved are sharded until backward reaches it."
                 )
             use, dtype, shape, stride, offset = detail
+            if tensor is not None:
+                weight = use.handle.views()[tensor]
+                if call.weights_changed:
+                    _refuse_if_changed(use, weight)
+                with _torch.without_dispatch_modes():
+                    return weight.to(dtype, copy=True).as_strided(shape, stride, offset)
             tensor = use.handle.gather.buffer.typed(dtype).as_strided(shape, stride, offset)
         elif tensor._version == detail:
             use = call.weights_changed and self._use_of(tensor)
@@ -131,7 +159,7 @@ class _Weights(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, capture: Capture, weights: list[list[torch.Tensor]], *params: torch.Tensor) -> Any:
         """Autograd makes the very objects that are returned into this node's outputs."""
-        ctx.capture = capture
+        ctx.capture, ctx.source_of_weight = capture, capture.source_of_weight
         ctx.set_materialize_grads(False)
         outputs: list[torch.Tensor] = []
         frozen: list[torch.Tensor] = []
@@ -181,7 +209,7 @@ def _refuse_if_changed(use: Use, weight: torch.Tensor) -> None:
     handle = use.handle
     param = handle.layout.param_at(int(weight.storage_offset()) * weight.itemsize // use.dtype.itemsize)
     index = param if handle.use_orig_params else 0
-    if handle.versions()[index] != use.versions[index]:
+    if handle.changes.versions()[index] != use.versions[index]:
         raise _modified(f"`{handle.names[param]}` was changed between the forward and its backward")
 
 
@@ -194,20 +222,14 @@ def _modified(what: str) -> RuntimeError:
 
 
 def _has_hooks(handle: FlatParamHandle) -> bool:
-    if handle.use_orig_params:
-        return any(map(_HOOKS_OF, handle.params))
-    if handle.params[0]._backward_hooks:
-        return True
-    with _torch.without_torch_function():
-        return any(map(_HOOKS_OF, handle.originals))
+    return any(map(_HOOKS_OF, handle.originals)) or bool(handle.params[0]._backward_hooks)
 
 
 def _forward_hooks(handle: FlatParamHandle, weights: Sequence[torch.Tensor]) -> None:
     """Give the parameters' hooks the whole gradient, as in a plain model."""
-    with _torch.without_torch_function():
-        for param in handle.params:
-            spare_hooks(param)
-        for original, weight in zip(handle.originals, weights, strict=True):
-            if original._backward_hooks and weight.requires_grad:
-                for hook in original._backward_hooks.values():
-                    hook_gradient(weight, hook)
+    for param in handle.params:
+        spare_hooks(param)
+    for original, weight in zip(handle.originals, weights, strict=True):
+        if original._backward_hooks and weight.requires_grad:
+            for hook in original._backward_hooks.values():
+                hook_gradient(weight, hook)

@@ -10,7 +10,7 @@ import torch
 
 from .._base import _torch
 from .._comm import Transport
-from .._params.weight import grad_of
+from .._params.weight import grad_of, set_grad
 from .._storage.flat_param import FlatParamHandle
 from ..errors import ShardedError
 from .capture import Capture
@@ -59,6 +59,10 @@ class Pass:
         self.last_unit: Unit | None = None
         #: What a forward leaves gathered for its backward.
         self.for_backward: set[FlatParamHandle] = set()
+        #: The weights that a forward has taken from units outside their calls, with their version then.
+        self.lent: dict[Any, tuple[list[torch.Tensor], int]] = {}
+        #: The handle whose turn it is to be checked for writes that leave no version.
+        self.audited: FlatParamHandle | None = None
         self._transports: dict[Transport, None] = {}
 
     @property
@@ -88,7 +92,7 @@ class Pass:
             moved = 0
             for index, handle in enumerate(members):
                 handle.reshard()
-                handle.gradient.shed()
+                handle.gradient.release_memory()
                 handle.evaluated = not (self.trains or isinstance(self, Backward))
                 moved |= handle.has_moved() << index
                 transport.publish(handle.shard, handle.compute_dtype())
@@ -99,6 +103,16 @@ class Pass:
                         transport.publish(handle.shard, handle.compute_dtype())
                 transport.reopen(action)
             self.opened.update(members)
+            for handle in members:
+                if handle.has_kept_view:  # which may be read before the unit's own call
+                    self.unshard(handle, handle.compute_dtype())
+                    handle.views()
+
+    def check_lent(self) -> RuntimeError | None:
+        """At the end of a forward: the error to raise, if it has written to a weight that was lent."""
+        lent, self.lent = self.lent, {}
+        written = (key[0] for key, (weights, version) in lent.items() if weights[0]._version != version)
+        return next((handle.write_error() for handle in written), None)
 
     def hold(self, handle: FlatParamHandle) -> None:
         self.gathered[handle] = None
@@ -176,6 +190,9 @@ class Backward(Pass):
         self._reductions.add(handle, [g if g is None else g.to(handle.topology.device) for g in grads])
         self._reduce(handle)
 
+    def expect_gradient(self, handle: FlatParamHandle) -> None:
+        self._reductions.touch(handle)
+
     def catch_up(self) -> None:
         """Before a recomputation, pass the calls that began after the node that asks for it.
 
@@ -216,7 +233,7 @@ class Backward(Pass):
             call.awake = False
             for _, leaves in bound:
                 for leaf in leaves:
-                    leaf.grad = None
+                    set_grad(leaf, None)
         self._awake = {}
         self._reductions.abandon()
 
@@ -273,7 +290,7 @@ class Backward(Pass):
                 leaves = handle.leaves(trainable)
                 bound.append((handle, leaves))
                 handle.bind(leaves)
-        call.weights_changed = any(use.handle.versions() != use.versions for use in call.uses)
+        call.weights_changed = any([use.handle.changes.any_since(use.versions) for use in call.uses])  # noqa: C419
         if buffers := call.buffers and call.buffers():
             buffers.lower()
 
@@ -285,7 +302,7 @@ class Backward(Pass):
             grads = list(map(grad_of, leaves))
             if any(map(operator.is_not, grads, itertools.repeat(None))):
                 for leaf in leaves:
-                    leaf.grad = None
+                    set_grad(leaf, None)
                 self._reductions.add(handle, grads)
         for use in call.uses:
             use.handle.holders -= 1
@@ -308,7 +325,7 @@ class Backward(Pass):
     def _reduce(self, handle: FlatParamHandle) -> None:
         gradient = handle.gradient
         self.join(handle.transport)
-        if not gradient.sync and gradient.follower is None:
+        if not gradient.sync and gradient.after_reduce is None:
             self._reductions.hold_back(handle)
             return
         for transport in gradient.shards, gradient.replicas:

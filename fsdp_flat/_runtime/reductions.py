@@ -19,11 +19,11 @@ class Reductions:
         self._under_way: list[Iterator[None]] = []
 
     def add(self, handle: FlatParamHandle, grads: Sequence[torch.Tensor | None]) -> None:
-        self._touch(handle)
+        self.touch(handle)
         handle.gradient.add(grads)
 
     def hold_back(self, handle: FlatParamHandle) -> None:
-        self._touch(handle)
+        self.touch(handle)
         for transport in filter(None, (handle.transport, handle.gradient.replicas)):
             transport.channel.note(f"held back the gradients of {handle.label} under no_sync")
         handle.gradient.keep()
@@ -35,7 +35,7 @@ class Reductions:
     def start(self, handle: FlatParamHandle) -> None:
         """Begin to average what has been added for the handle."""
         gradient = handle.gradient
-        self._touch(handle)
+        self.touch(handle)
         self._reduced[handle] = None
         if (
             gradient.replicas
@@ -45,8 +45,8 @@ class Reductions:
         if not gradient.shards.has_room():
             self._advance()  # the units before have had this one's backward to arrive in
         steps = gradient.reduce(handle.label)
-        if gradient.follower is not None:
-            steps = gradient.follower(steps)
+        if gradient.after_reduce is not None:
+            steps = gradient.after_reduce(steps)
         next(steps)
         self._under_way.append(steps)
 
@@ -75,13 +75,13 @@ class Reductions:
             handle.gradient.abandon()
         for handle in self._reduced:
             handle.gradient.free()  # a collective of gloo may still write there
-        begin_step([handle for handle in self._reduced if handle.gradient.follower], "step_in_backward")
+        begin_step([handle for handle in self._reduced if handle.gradient.after_reduce], "step_in_backward")
 
     def wait_for_device(self) -> None:
         for handle in self._reduced:
             handle.gradient.wait()
 
-    def _touch(self, handle: FlatParamHandle) -> None:
+    def touch(self, handle: FlatParamHandle) -> None:
         if handle not in self._touched:
             self._touched[handle] = None
             handle.gradient.hooks.hold()
@@ -92,7 +92,7 @@ class Reductions:
                 self._under_way.remove(steps)
 
     def _close(self, transports: Iterable[Transport], action: str) -> None:
-        """Close each transport, learning on the way which parameters any rank used."""
+        """Close each transport, learning on the way which parameters any rank used, or keeps a view of."""
         members: dict[Transport, list[FlatParamHandle]] = {transport: [] for transport in transports}
         replicas: dict[Transport, list[FlatParamHandle]] = collections.defaultdict(list)
         for handle in self._reduced:
@@ -107,8 +107,10 @@ class Reductions:
         for transport, handles in *shards, *replicas.items():
             bits = 0
             for handle in reversed(handles):
-                bits = bits << len(handle.params) | handle.gradient.used
+                bits = (bits << len(handle.params) | handle.gradient.used) << 1 | handle.is_viewed()
             bits = transport.close(action, bits)
             for handle in handles:
-                handle.gradient.used = bits & (1 << len(handle.params)) - 1
-                bits >>= len(handle.params)
+                if transport is handle.gradient.shards:
+                    handle.has_kept_view = bool(bits & 1)
+                handle.gradient.used = bits >> 1 & (1 << len(handle.params)) - 1
+                bits >>= 1 + len(handle.params)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._base import _torch
 from .._comm import regroup_all
+from .._params import stand_in
 from .._storage.flat_param import FlatParamHandle
 from .block_capture import BlockCapture
 from .capture import Capture, plain_weights
@@ -44,14 +45,24 @@ class Runtime:
         return len(running.frames) if running and running.is_running() else 0
 
     @property
-    def forward_thread(self) -> int | None:
-        return self._forward.thread.ident if self._forward and self._forward.is_running() else None
+    def computing(self) -> bool:
+        """Whether this thread runs a forward, or recomputes one."""
+        if _torch.in_backward():
+            backward = self._backward
+            return torch.is_grad_enabled() or (self.depth > 0 and backward.thread is TURNS.caller())  # type: ignore[union-attr]
+        forward = self._forward
+        return forward is not None and forward.thread is threading.current_thread() and forward.is_running()
+
+    @property
+    def lent(self) -> dict[Any, tuple[list[torch.Tensor], int]]:
+        """Where the running forward keeps the weights of units that it reached without a call."""
+        return self._forward.lent if self._forward and self.computing and not _torch.in_backward() else {}
 
     # After an exception
 
     def unwind(self) -> None:
         """Abandon any pass that an exception has ended. It waits for nothing, which could hide that."""
-        with self._abandoning:
+        with self._abandoning, _torch.without_torch_function():
             forward, backward = self._forward, self._backward
             if backward is not None and not backward.is_running():
                 backward.abandon({h for frame in forward.frames for h in frame.handles} if forward else ())
@@ -73,14 +84,16 @@ class Runtime:
 
     # Forward
 
-    def enter(self, unit: Unit, inputs: Any, is_running: Callable[[], bool] = lambda: True) -> Frame:
+    def enter(
+        self, unit: Unit, inputs: Any, is_running: Callable[[], bool], full_precision: bool | None
+    ) -> Frame:
         """Gather and bind the unit's weights. The caller must `exit` the frame.
 
-        Ctrl-C can skip that. So a caller should pass `is_running`, such as a held lock's `locked`, and
-        call `unwind` after any exception.
+        Ctrl-C can skip that. So a caller passes `is_running`, such as a held lock's `locked`, and
+        calls `unwind` after any exception.
         """
         if _torch.in_backward():
-            backward = self._running_backward()
+            backward = self.running_backward()
             backward.catch_up()
             running: Pass = backward
         elif self._forward and self._forward.is_running() and self._forward.thread is TURNS.caller():
@@ -90,7 +103,7 @@ class Runtime:
         frame = Frame(unit, running, inputs)
         running.frames.append(frame)
         try:
-            self._bind(frame)
+            self._bind(frame, unit.full_precision if full_precision is None else full_precision)
         except BaseException:
             self.exit(frame, failed=True)
             raise
@@ -106,6 +119,8 @@ class Runtime:
             error = handle.unbind() or error
             handle.holders -= 1
         running.frames.remove(frame)
+        if running.lent and not running.frames:
+            error = running.check_lent() or error
         if capture is not None:
             call = capture.call
             capture.tape.end(call)
@@ -132,6 +147,8 @@ class Runtime:
             TURNS.behind_autograd = None if unit.topology.device.type == "cpu" else forward.thread
             self.settle()
             check_usable(unit.family, "A forward")
+            stand_in.resume()  # after a step that failed, or for the closure of one
+            forward.audited = unit.begin_forward()
             for reference in self._lingering:
                 if handle := reference():
                     handle.reshard()
@@ -141,8 +158,8 @@ class Runtime:
         self._lingering, self._forward = [], forward
         return forward
 
-    def _bind(self, frame: Frame) -> None:
-        unit, running, full_precision = frame.unit, frame.running, frame.unit.full_precision
+    def _bind(self, frame: Frame, full_precision: bool) -> None:
+        unit, running = frame.unit, frame.running
         handles, summoned = [], []
         for handle in unit.handles:
             if not handle.bound:  # or else it belongs to an enclosing call, to backward or to a summon
@@ -171,8 +188,9 @@ class Runtime:
                 _refuse_backward(handle, frame)
             for handle in handles:
                 handle.gradient.full_precision = full_precision
+                handle.await_backward()
             running.tape = running.tape or Tape(running.opened, unit.family)
-            frame.capture = self._capture(running.tape, unit, handles, lowered)
+            frame.capture = self._capture(running.tape, unit, handles, lowered, full_precision)
             weights = frame.capture.weights()
             _torch.push_saved_tensor_hooks(*frame.capture.hooks())
             frame.hooked = True
@@ -182,18 +200,25 @@ class Runtime:
             # The forward may turn gradients on. Then they arrive on a tape of its own, and what it
             # saves keeps the gathered copy alive.
             with torch.enable_grad():
-                weights = self._capture(Tape(running.opened, []), unit, handles, lowered).weights()
+                weights = self._capture(
+                    Tape(running.opened, []), unit, handles, lowered, full_precision
+                ).weights()
         for handle, each in zip(handles, weights, strict=True):
             handle.bind(each)
+            handle.audit.open(each if handle is running.audited else ())
 
-    def _capture(self, tape: Tape, unit: Unit, handles: list[FlatParamHandle], lowered: bool) -> Capture:
-        uses, full_precision = [], unit.full_precision
+    def _capture(
+        self, tape: Tape, unit: Unit, handles: list[FlatParamHandle], lowered: bool, full_precision: bool
+    ) -> Capture:
+        uses = []
         for handle in handles:
             trainable = handle.trainable()
             if trainable != handle.wrapped_trainable:
                 handle.transport.channel.note(_frozen(handle, trainable))
-            uses.append(Use(handle, handle.compute_dtype(full_precision), trainable, handle.versions()))
-        kind = BlockCapture if unit.topology.beside else Capture
+            uses.append(
+                Use(handle, handle.compute_dtype(full_precision), trainable, handle.changes.versions())
+            )
+        kind = BlockCapture if unit.topology.tp_groups else Capture
         return kind(self, tape, tape.begin(Call(unit, uses, lowered)))
 
     def _prefetch(self, running: Pass, unit: Unit) -> None:
@@ -244,12 +269,14 @@ class Runtime:
 
     def wake(self, tape: Tape, call: Call) -> None:
         if _torch.in_backward():  # a saved tensor can also be read from outside, to inspect a graph
-            self._running_backward().wake(tape, call)
+            with _torch.without_torch_function():
+                self.running_backward().wake(tape, call)
 
     def deliver(self, tape: Tape, call: Call, grads: list[tuple[FlatParamHandle, Any]]) -> None:
-        self._running_backward().deliver(tape, call, grads)
+        with _torch.without_torch_function():
+            self.running_backward().deliver(tape, call, grads)
 
-    def _running_backward(self) -> Backward:
+    def running_backward(self) -> Backward:
         backward = self._backward
         if backward is None or backward.thread is not TURNS.caller() or not backward.is_running():
             backward = Backward()
@@ -276,7 +303,8 @@ class Runtime:
                 "A backward went on after it had failed, or after another thread had used the model, so its "
                 "gradients are incomplete. Run a forward and its backward on one thread."
             )
-        hooks = backward.finish()
+        with _torch.without_torch_function():
+            hooks = backward.finish()
         self._backward, backward.is_running = None, _over
         for hook in hooks:
             hook()

@@ -2,19 +2,23 @@
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
+import torch
 from torch import nn
 
 from .._comm.options import Options
 from .._comm.topology import Topology
-from .._params.overrides import unit_modules
 from .._storage.flat_param import FlatParamHandle
 from .._storage.gradient import Gradient
+from .additions import Additions
 from .precision import Buffers
 from .schedule import forward_lookahead
 
 #: The wrapper's name for its module, which other libraries look for.
 WRAPPED = "_fsdp_wrapped_module"
+#: A handle is audited at most once in this many forwards, as that reads its weights twice.
+_AUDIT_PERIOD = 8
 
 
 class Unit:
@@ -50,15 +54,26 @@ class Unit:
         self.family: list[FlatParamHandle] = list(
             dict.fromkeys([*self.handles, *(h for child in children for h in child.family)])
         )
-        Gradient.choose_shedding([handle.gradient for handle in self.family])
+        Gradient.choose_releasing([handle.gradient for handle in self.family])
         #: How many units' gathers may run ahead of a forward.
         self.lookahead = forward_lookahead(options, self.handles)
-        # Handles hold their bindings weakly.
-        self._bindings = [handle.bindings() for handle in self.handles]
-        for bindings in filter(None, self._bindings):
-            bindings.find_references(each for _, each in unit_modules(module))
+        #: Handles hold their bindings weakly.
+        self.bindings: list[Any] = [handle.bindings() for handle in self.handles]
+        self.additions = Additions(module)
+        self.last_lent: object = None
+        self._units: list[Unit] = [each for child in children for each in (child, *child._units)]
+        self._forwards = 0
         for child in children:
             child.is_root = False
+
+    def begin_forward(self) -> FlatParamHandle | None:
+        """Before an outermost call. Returns the handle to audit: each in turn, for ever."""
+        for unit in self, *self._units:
+            unit.last_lent = None
+            if torch.is_grad_enabled() and not any(handle.summoned for handle in unit.handles):
+                unit.additions.look(unit.label)
+        turn, self._forwards = self._forwards % max(len(self.family), _AUDIT_PERIOD), self._forwards + 1
+        return self.family[turn] if turn < len(self.family) else None
 
     def successor(self, recomputing: bool) -> "Unit | None":
         """The unit that ran after this one last time."""

@@ -1,6 +1,7 @@
 """`FlatParamHandle`: one flat parameter, its shard, and its gathered copy."""
 
 import contextlib
+import enum
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,8 +15,13 @@ from .._base.layout import Layout, cut_for
 from .._comm import Gather, Shard
 from .._comm.options import Options
 from .._comm.topology import Topology
+from .._params.audit import Audit
 from .._params.bindings import Bindings
-from .._params.weight import WRITE_CURE, Weight
+from .._params.place import WRITE_CURE, Place
+from .._params.stand_in import make_plain, make_stand_in
+from .._params.weight import Weight
+from ..errors import ShardedError
+from .changes import Changes
 from .gradient import Gradient
 
 _HANDLES: "weakref.WeakValueDictionary[int, FlatParamHandle]" = weakref.WeakValueDictionary()
@@ -23,17 +29,12 @@ _ADDRESS, _REQUIRES_GRAD = operator.methodcaller("data_ptr"), operator.attrgette
 
 
 def handle_of(param: torch.Tensor) -> "FlatParamHandle | None":
-    """The handle of a piece, a placeholder or a flat parameter."""
+    """The handle of a sharded parameter, a hidden one or a flat one."""
     return _HANDLES.get(id(param))
 
 
 def all_handles() -> set["FlatParamHandle"]:
     return set(_HANDLES.values())
-
-
-def optimizer_params() -> list[nn.Parameter]:
-    """Every sharded parameter of this process."""
-    return [param for handle in all_handles() for param in handle.params]
 
 
 def params_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -45,6 +46,21 @@ def layout_for(params: Sequence[torch.Tensor], world_size: int, param_dtype: tor
     dtype = params[0].dtype
     computed = param_dtype if param_dtype and dtype.is_floating_point else dtype
     return Layout.of((param.shape for param in params), world_size, min(dtype.itemsize, computed.itemsize))
+
+
+class State(enum.Enum):
+    """What a handle's modules show between calls. Only a summon changes it."""
+
+    SHARDED = enum.auto()
+    #: Sharded here, while the first rank is inside a summon with `rank0_only`.
+    SUMMONED_ELSEWHERE = enum.auto()
+    SUMMONED = enum.auto()
+    SUMMONED_WITH_GRADS = enum.auto()
+    #: Summoned by `unshard()`, until `reshard()` or the next forward that trains.
+    UNSHARDED = enum.auto()
+
+
+_WHOLE = State.SUMMONED, State.SUMMONED_WITH_GRADS, State.UNSHARDED
 
 
 class FlatParameter(nn.Parameter):
@@ -72,7 +88,7 @@ class FlatParamHandle:
         pieces = list[torch.Tensor](originals)  # of which only those with elements here are read
         for piece in self.cut.own.filled:
             pieces[piece.param] = piece.of(originals[piece.param].detach())
-        with torch.inference_mode(False):
+        with _torch.inference_mode(False):
             self.shard: Shard = self.transport.allocate(self.cut, pieces, options.cpu_offload.offload_params)
             if not self.use_orig_params:
                 self.params = [FlatParameter(self.shard.local.data, originals[0].requires_grad)]
@@ -90,15 +106,31 @@ class FlatParamHandle:
         self.gather: Gather | None = None
         #: How many running calls, in forward or backward, need the gathered copy.
         self.holders = 0
-        self.summoned = False
+        self.state = State.SHARDED
         #: Whether the last pass to open the shard was a forward without gradients.
         self.evaluated = False
-        #: Grows when the shard is replaced.
-        self._generation = 0
+        #: Whether `offload()` may have left something on the host that belongs on the device.
+        self.offloaded = False
+        self.changes = Changes(self.params)
         self._shown_version = 0
         # Weak, so that a graph, which holds its handles, does not keep alive a module that holds it.
         self.bindings: Callable[[], Bindings | None] = lambda: None
         self.names = names  #: of the originals, from the outermost unit
+        #: One for each original, and a last one for the flat parameter if there is one.
+        self.places = [Place(param, index, self.cut, group) for index, param in enumerate(originals)]
+        if not self.use_orig_params:
+            self.places.append(Place(self.params[0], None, self.cut, group))
+        self.audit = Audit()
+        self._partly_frozen = False
+        #: Whether the program keeps a view of the gathered copy on any rank, as of the last backward.
+        self.has_kept_view = False
+
+    def make_stand_ins(self) -> None:
+        """Have the parameters stand for the whole ones, which they are not, or no longer."""
+        params = self.originals if self.use_orig_params else (*self.originals, *self.params)
+        for param, place in zip(params, self.places, strict=True):
+            place.key = id(param)
+            make_stand_in(param, place, hidden=not self.use_orig_params and place.index is not None)
 
     # The shard
 
@@ -113,33 +145,64 @@ class FlatParamHandle:
         bindings = self.bindings()
         return bindings is not None and bindings.shown is not None
 
+    @property
+    def summoned(self) -> bool:
+        """Whether they show full-precision copies, for the program to read and edit."""
+        return self.state in _WHOLE
+
     def index_of(self, original: torch.Tensor) -> int:
         return next(index for index, each in enumerate(self.originals) if each is original)
+
+    def place_of(self, param: torch.Tensor) -> Place:
+        origin = vars(param).get("_origin")  # which a summon takes off
+        return origin.place if origin else self.places[self.index_of(param)]
 
     def compute_dtype(self, full_precision: bool = False) -> torch.dtype:
         low, dtype = self.options.mixed_precision.param_dtype, self.dtype
         return low if low and dtype.is_floating_point and not full_precision else dtype
 
-    def versions(self) -> list[int]:
-        """Changes, as autograd would see them: one number for each of `params`."""
-        return [param._version + self._generation for param in self.params]
+    def await_backward(self) -> None:
+        """A forward with gradients is about to use the handle."""
+        if any("_in_backward_optimizers" in param.__dict__ for param in (self.params[0], *self.originals)):
+            raise RuntimeError(
+                f"_apply_optimizer_in_backward would step {self.label} before its gradients are averaged. "
+                "Use fsdp_flat.optim.step_in_backward(model, optimizer) instead."
+            )
+        if self._partly_frozen:
+            flags = zip(self.names, map(_REQUIRES_GRAD, self.originals), strict=True)
+            name = next(name for name, trains in flags if trains != self.params[0].requires_grad)
+            raise ShardedError(
+                f"`{name}` cannot be frozen or unfrozen alone, as it is part of a flat parameter. Do that "
+                "before wrapping, or to a whole unit, or wrap with use_orig_params=True."
+            )
+        self.changes.await_backward()
 
     def has_moved(self) -> bool:
         """Whether the user has put a parameter, or its `.data`, somewhere other than the shard."""
-        bindings = self.bindings()
-        if bindings is not None and not bindings.is_intact():
-            self._take_replaced_params(bindings)
-        if bindings is not None and bindings.casts:
-            bindings.check_casts(self.params[0].dtype)
-        return list(map(_ADDRESS, self.params)) != self._addresses or self.params[0].dtype != self.dtype
+        bindings, first = self.bindings(), self.params[0]
+        with _torch.without_torch_function():
+            if bindings is not None and not bindings.is_intact():
+                self._take_replaced_params(bindings)
+                first = self.params[0]
+            if bindings is not None and bindings.casts:
+                bindings.check_casts(first.dtype)
+            return list(map(_ADDRESS, self.params)) != self._addresses or first.dtype != self.dtype
 
     def pieces(self) -> list[torch.Tensor]:
         """This rank's piece of each original, wherever it lies now. Writing one changes the model."""
-        if self.has_moved():
-            self._check_moved()
+        with _torch.without_torch_function():
+            if self.has_moved():
+                self._check_moved()
+            if self.use_orig_params:
+                return [param.detach() for param in self.params]
+            return self.cut.own.views(self.params[0].detach())
+
+    def piece(self, index: int) -> torch.Tensor:
+        """One of `pieces`, unchecked. Call it under `without_torch_function`."""
         if self.use_orig_params:
-            return [param.detach() for param in self.params]
-        return self.cut.own.views(self.params[0].detach())
+            return self.params[index].detach()
+        piece = self.cut.own.pieces[index]
+        return self.params[0].detach()[piece.offset : piece.offset + piece.numel].view(piece.shape)
 
     def assemble(
         self, pieces: Sequence[torch.Tensor | None], dtype: torch.dtype, action: str
@@ -155,7 +218,7 @@ class FlatParamHandle:
         They go into a new shard, because the user may have kept the old `.data` to swap back in.
         """
         self._reallocate(self.options.cpu_offload.offload_params)
-        self._generation += 1
+        self.changes.replace()
         if not self.use_orig_params and (bindings := self.bindings()):
             bindings.describe_as(self.params[0])
 
@@ -165,7 +228,7 @@ class FlatParamHandle:
         self.transport.channel.agree(f"moved {self.label}")  # a backward may read the other shards next
 
     def _reallocate(self, to_host: bool) -> None:
-        with torch.inference_mode(False):
+        with _torch.inference_mode(False), _torch.without_torch_function():
             self.shard = self.transport.allocate(self.cut, self.pieces(), to_host)
             self._point_at_shard()
 
@@ -197,7 +260,9 @@ class FlatParamHandle:
                 )
             del _HANDLES[id(old)]
             self.originals[index], _HANDLES[id(param)] = param, self
-            self._generation += old._version + 1
+            self.changes.replace(old._version)
+            make_plain(old)
+            self.make_stand_ins()
 
     def _check_moved(self) -> None:
         for param, piece in zip(self.params, self.cut.own.pieces, strict=False):
@@ -215,7 +280,8 @@ class FlatParamHandle:
                 param.data = piece.of(param.data)  # a whole weight was assigned
             if param.shape != shape:
                 raise RuntimeError(
-                    f"This rank's shard of {name} must keep its shape {tuple(shape)}: {param.shape}."
+                    f"This rank's shard of {name} must keep its shape {tuple(shape)}: {param.shape}. Resize "
+                    "parameters before wrapping."
                 )
             if param.dtype != self.params[0].dtype:
                 raise RuntimeError(
@@ -257,7 +323,7 @@ class FlatParamHandle:
         bindings = self.bindings()
         # Autocast caches its cast of a leaf unless that is a view, as `as_subclass` makes it.
         return self.gather.buffer.keep(
-            (self.cut, self.gather.dtype, trainable, bindings and bindings.mark),
+            (self.cut, self.gather.dtype, trainable, bindings and bindings.classes),
             lambda: [
                 torch.Tensor.requires_grad_(view.as_subclass(Weight), flag)
                 for view, flag in zip(views, trainable, strict=True)
@@ -267,8 +333,18 @@ class FlatParamHandle:
     def trainable(self) -> tuple[bool, ...]:
         """For each original, whether it takes a gradient now."""
         if self.use_orig_params:
-            return tuple(map(_REQUIRES_GRAD, self.params))
+            with _torch.without_torch_function():
+                return tuple(map(_REQUIRES_GRAD, self.params))
         return (self.params[0].requires_grad,) * len(self.originals)
+
+    def set_trainable(self, index: int | None, trains: bool) -> None:
+        """Freeze or unfreeze one hidden parameter, or all. The flat parameter follows once they agree."""
+        with _torch.without_torch_function():
+            for param in self.originals if index is None else [self.originals[index]]:
+                param.requires_grad = trains
+            self._partly_frozen = any(param.requires_grad != trains for param in self.originals)
+            if not self._partly_frozen:
+                self.params[0].requires_grad = trains
 
     def bind(self, weights: Sequence[torch.Tensor]) -> None:
         """Show weights made from the gathered copy in the modules' attributes."""
@@ -281,8 +357,15 @@ class FlatParamHandle:
         bindings = self.bindings()
         if bindings is None or bindings.shown is None:
             return None
-        unchanged = not check or (bindings.shown_version() == self._shown_version and bindings.is_intact())
+        changed = check and (
+            self.audit.close() or bindings.shown_version() != self._shown_version or not bindings.is_intact()
+        )
         bindings.rest()
-        if unchanged:
-            return None
-        return RuntimeError(f"The forward of {self.label} modified its own parameters in place. {WRITE_CURE}")
+        return self.write_error() if changed else None
+
+    def write_error(self) -> RuntimeError:
+        return RuntimeError(f"A forward modified its own parameters in place, in {self.label}. {WRITE_CURE}")
+
+    def is_viewed(self) -> bool:
+        """Whether a tensor of the program's points into a gathered copy that has been given up."""
+        return any(find() is not None for find in self.shard.viewed.values())

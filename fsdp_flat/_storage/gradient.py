@@ -15,10 +15,10 @@ from .._comm.topology import Topology
 from .._params.accumulate_hooks import AccumulateHooks
 from .unreduced import Unreduced, attach_grad
 
-#: A smaller gradient shard is never shed, as making its views again would slow the host.
-SHED_BYTES = 2**20
+#: A smaller gradient shard keeps its memory, as making its views again would slow the host.
+RELEASE_BYTES = 2**20
 #: Fresh pages cost a CPU step some percent of its time, which only shards that add up to this are worth.
-HOST_SHED_BYTES = 2**28
+HOST_RELEASE_BYTES = 2**28
 
 
 class Gradient:
@@ -29,8 +29,8 @@ class Gradient:
 
     def __init__(self, cut: Cut, params: list[nn.Parameter], options: Options, topology: Topology) -> None:
         #: Takes over each reduction, to update the parameters as soon as it is done.
-        self.follower: Callable[[Iterator[None]], Iterator[None]] | None = None
-        #: How many calls forward has made since `follower` last reset this.
+        self.after_reduce: Callable[[Iterator[None]], Iterator[None]] | None = None
+        #: How many calls forward has made since `after_reduce` last reset this.
         self.calls = 0
         #: True while `FSDP_USE_FULL_PREC_IN_EVAL` has mixed precision turned off.
         self.full_precision = False
@@ -51,20 +51,23 @@ class Gradient:
         self._dtype = params[0].dtype  # of what `_reduced` holds
         self._began = False  # whether this backward has begun to write `_reduced`
         self._done: Event = None
-        self._sheds = False
+        self._releases_memory = False
+        # These get no `.grad`, as in FSDP1. The fused optimizers of other libraries mishandle empty tensors.
+        pieces = cut.own.pieces if options.use_orig_params else ()
+        self._empty = {piece.param for piece in pieces if not (piece.numel or piece.whole)}
 
     @property
     def nbytes(self) -> int:
         return self._cut.own.numel * self._dtype.itemsize
 
     @staticmethod
-    def choose_shedding(gradients: Sequence["Gradient"]) -> None:
+    def choose_releasing(gradients: Sequence["Gradient"]) -> None:
         """Decide which of a model's gradient shards give up their memory after `zero_grad`."""
-        large = [each for each in gradients if each.nbytes >= SHED_BYTES]
+        large = [each for each in gradients if each.nbytes >= RELEASE_BYTES]
         trained = sum(each.nbytes for each in large if each._params[0].requires_grad)
-        worth_pages = pages.HAS_GLIBC and trained >= HOST_SHED_BYTES
+        worth_pages = pages.HAS_GLIBC and trained >= HOST_RELEASE_BYTES
         for each in large:
-            each._sheds = not each._offloaded and (each._streams.caches_memory or worth_pages)
+            each._releases_memory = not each._offloaded and (each._streams.caches_memory or worth_pages)
 
     def add(self, grads: Sequence[torch.Tensor | None]) -> None:
         """Take whole gradients from autograd, one or None for each original."""
@@ -135,11 +138,13 @@ class Gradient:
         for index in used:
             param, view = self._params[index], views[index]
             grad = param.grad
-            if grad is None:
+            if index in self._empty:
+                param.grad = None
+            elif grad is None:
                 attach_grad(param, view.detach())
             elif grad.data_ptr() != view.data_ptr():
                 grad.add_(view)
-        return [self._params[index] for index in used]
+        return [self._params[index] for index in used if index not in self._empty]
 
     def wait(self) -> None:
         """Let the optimizer, on the compute stream or on the host, read what was reduced."""
@@ -161,9 +166,13 @@ class Gradient:
         """Let go of the memory that lasts from step to step. Any `.grad` keeps its values."""
         self._reduced = None
 
-    def shed(self) -> None:
+    def release_memory(self) -> None:
         """Before a forward: leave to its activations the memory of gradients that were set to None."""
-        if self._sheds and self._reduced is not None and not (self._began or self._reduced.outside_users()):
+        if (
+            self._releases_memory
+            and self._reduced is not None
+            and not (self._began or self._reduced.outside_users())
+        ):
             self.free()
 
     def in_one_piece(self) -> torch.Tensor | None:
@@ -181,9 +190,9 @@ class Gradient:
         return self._reduced.flat(self._dtype, own.numel)
 
     def is_unreduced(self, param: torch.Tensor) -> bool:
-        return self.unreduced is not None and any(
-            param.grad is grad for grad in self.unreduced.grads.values()
-        )
+        with _torch.without_torch_function():
+            grads = self.unreduced.grads.values() if self.unreduced else ()
+            return any(param.grad is grad for grad in grads)
 
     def _reduce_dtype(self) -> torch.dtype:
         precision, dtype = self._options.mixed_precision, self._params[0].dtype
@@ -207,7 +216,8 @@ class Gradient:
         buffer.fill(span, dtype, grads)
         flat = buffer.flat(dtype, span.numel)
         for hook in (self._params[0]._backward_hooks or {}).values():
-            changed = hook(flat)
+            with _torch.with_torch_function():
+                changed = hook(flat)
             flat = flat if changed is None else changed
         return list(span.views(flat))
 
@@ -246,8 +256,8 @@ class Gradient:
         return False
 
     def _allocate(self, nbytes: int) -> Buffer:
-        # A follower frees each shard before the next is made, so the heap serves it without fresh pages.
-        if self._sheds and not self._streams.caches_memory and self.follower is None:
+        # `after_reduce` frees each shard before the next is made, so the heap serves it without fresh pages.
+        if self._releases_memory and not self._streams.caches_memory and self.after_reduce is None:
             return Buffer(pages.MAPPER.map(nbytes).untyped_storage())
         device = torch.device("cpu") if self._offloaded else self._pool.device
         return Buffer.allocate(nbytes, device, pinned=device != self._pool.device)

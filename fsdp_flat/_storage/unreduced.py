@@ -5,19 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from .._base import _torch
 from .._base.layout import Cut
 
 
 def attach_grad(param: torch.Tensor, grad: torch.Tensor | None) -> None:
     """Make this very object `param.grad`, even with a shape, dtype or device that torch would refuse."""
-    if grad is None or (
-        grad.shape == param.shape and grad.dtype == param.dtype and grad.device == param.device
-    ):
-        param.grad = grad
-    else:
-        values, grad.data = grad.data, param.new_empty(()).expand(param.shape)
-        param.grad = grad
-        grad.data = values
+    with _torch.without_torch_function():
+        if grad is None or (grad.shape, grad.dtype, grad.device) == (param.shape, param.dtype, param.device):
+            param.grad = grad
+        else:
+            values, grad.data = grad.data, param.new_empty(()).expand(param.shape)
+            param.grad = grad
+            grad.data = values
 
 
 class Unreduced:

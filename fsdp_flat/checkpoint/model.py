@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base import _torch
 from .._comm import Transport
 from .._construction.survey import flat_key
-from .._features.summon import WHOLE_ELSEWHERE, check_at_rest, resting_handles
+from .._features.summon import check_at_rest, resting_handles
 from .._runtime.operations import ensure, operation
 from .._runtime.unit import Unit, modules_in, units_in
 from .._runtime.updates import check_usable
-from .._storage.flat_param import FlatParamHandle
+from .._storage.flat_param import FlatParamHandle, State
 from .._storage.tensor_parallel import blocks_of
 from .names import handles_in, unit_around
 from .values import Form, Kind, as_shard, as_value, export, from_whole, share_scalars
@@ -38,7 +39,9 @@ def sharded_handles(module: nn.Module, call: str, needs_others: bool = True) -> 
         check_at_rest(handles, call)
     if (unit := unit_around(module)) and not any(handle.holders for handle in unit.family):
         unit.buffers.restore()
-    if needs_others and any(h in WHOLE_ELSEWHERE and h.transport.group.size > 1 for h in handles):
+    if needs_others and any(
+        h.state is State.SUMMONED_ELSEWHERE and h.transport.group.size > 1 for h in handles
+    ):
         raise RuntimeError(
             f"Inside summon_full_params(rank0_only=True), only the first rank can call {call}. Call it there "
             "alone, or on all ranks outside the summon."
@@ -63,7 +66,7 @@ def take_state_dict(module: nn.Module, form: Form, destination: Any, collect: Ca
     """Have `collect` make the dict while the values are shown. All ranks must call it."""
     handles = sharded_handles(module, "state_dict()", needs_others=form.is_snapshot)
     check_usable(handles, "state_dict()")
-    with torch.inference_mode(False):
+    with _torch.inference_mode(False):
         values = _values(handles, form)
     if not form.kept:
         return _LeftOut() if destination is None else destination

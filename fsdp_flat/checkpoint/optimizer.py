@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base import _torch
+from .._base._torch import without_torch_function
 from .._base.collector import collector_paused
 from .._comm import Group
 from .._features.summon import check_at_rest, check_sharded
@@ -117,7 +119,7 @@ def _export_states(names: Names, states: dict[int, State], form: Form) -> dict[i
                 _agree(handle, number, owner, [(all_of[at][number], ranks) for all_of, ranks in heard])
                 for number, owner in enumerate(owners[at])
             ]
-            with torch.inference_mode(False):
+            with _torch.inference_mode(False):
                 results = _export(handle, agreed, local[at], owners[at], form)
             for param, shape, result in zip(handle.originals, handle.layout.shapes, results, strict=True):
                 exported[id(param)] = result
@@ -136,7 +138,9 @@ def _describe(param: torch.Tensor, state: State, owner: int | None) -> _Descript
         return {
             k: (v.dtype, v.shape) if torch.is_tensor(v) and v.dim() else pack(v) for k, v in state.items()
         }
-    return {key: value.dtype if is_piece(param.shape, value) else pack(value) for key, value in state.items()}
+    with without_torch_function():
+        held = param.shape
+    return {key: value.dtype if is_piece(held, value) else pack(value) for key, value in state.items()}
 
 
 def _agree(

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .._features.summon import WHOLE_ELSEWHERE
-from .._runtime import call as methods
+from .._runtime.access import as_unit_call
 from .._runtime.unit import UnitModule, modules_in
+from .._storage.flat_param import State
 from ..checkpoint import ranks
 from ..errors import ShardedError
 from .plain_view import PlainView, overriding
@@ -24,13 +24,13 @@ _VOTE = "_has_unfinished_sequences"
 def adapt(wrapper: UnitModule, name: str, method: Method) -> Method:
     """The wrapper's version of a bound method of its module."""
     if name not in _ADAPTED:
-        return methods.as_unit_call(wrapper._unit, method)
+        return as_unit_call(wrapper._unit, method)
     return functools.wraps(method)(functools.partial(_ADAPTED[name], wrapper, method))
 
 
 def _generate(wrapper: UnitModule, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished its text keeps running forwards, as the others need its shards."""
-    run = methods.as_unit_call(wrapper._unit, method)
+    run = as_unit_call(wrapper._unit, method)
     if not hasattr(method.__self__, _VOTE):  # not a model of transformers
         return run(*args, **kwargs)
     voter = next(each for each in modules_in(method.__self__) if hasattr(type(each), _VOTE))  # within PEFT's
@@ -59,7 +59,7 @@ def _save_pretrained(
         with overriding(model, "should_save_on_this_rank", bool):
             return method(save_directory, *args, **kwargs)
 
-    if not WHOLE_ELSEWHERE.isdisjoint(wrapper._unit.family):
+    if any(handle.state is State.SUMMONED_ELSEWHERE for handle in wrapper._unit.family):
         return None  # the first rank has the weights, and writes without waiting for this one
     with PlainView(wrapper, "save_pretrained") as view:
         given = kwargs.get("state_dict")

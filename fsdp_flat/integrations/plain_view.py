@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base import _torch
 from .._comm.outcomes import together
 from .._features.summon import resting_handles
 from .._runtime.unit import WRAPPED, units_in
@@ -93,7 +94,7 @@ class PlainView(contextlib.ExitStack):
             pieces, bindings = self.pieces[handle], handle.bindings()
             assert bindings is not None
             action = f"gathered {handle.label} for {self._call}"
-            with torch.inference_mode(False):
+            with _torch.inference_mode(False):
                 wholes = export(handle, pieces, pieces[0].dtype, Form(Kind.WHOLE, True, keep), action)
             for index in indices:
                 if (whole := wholes[index]) is not None:

@@ -10,9 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer
 from transformers.utils.versions import require_version
 
-from .._patches.fit import needs_whole_tensors
 from ..fully_sharded_data_parallel import FullyShardedDataParallel
 from ..optim import WholeOptimizer
+from ..optim.fit import needs_whole_tensors
 from .model_methods import saves_adapters
 from .plain_view import PlainView, overriding
 from .pretrained import load_pretrained

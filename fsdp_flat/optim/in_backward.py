@@ -11,14 +11,15 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from .._base import _torch
-from .._params.placeholder import describes, operation_name
-from .._patches.elementwise import RUNNING, Stepping, bare_step, is_torchs, running, steps_alike
-from .._patches.fit import check_fit
-from .._patches.steps import after_gradients
+from .._params import stand_in
 from .._runtime.operations import operation
 from .._runtime.unit import handles_of, units_in
 from .._storage.flat_param import FlatParamHandle, handle_of, params_of
 from ..checkpoint import raw_state
+from . import fit
+from .steps import BY_UNITS, after_gradients, groups_of, step_only
+from .trial import steps_one_by_one
+from .watch import Watch
 from .whole import WholeOptimizer
 
 #: The values in `param_groups`, by the group's number and the key.
@@ -32,11 +33,10 @@ _NO_ACCUMULATION = (
 class _Spent(torch.Tensor):
     """The `.grad` of an updated parameter until `optimizer.step()`. None would make clipping a no-op."""
 
+    __torch_function__ = _torch.no_torch_function
+
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if describes(operation_name(func)):
-            with _torch.without_torch_function():
-                return func(*args, **(kwargs or {}))
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(
             "step_in_backward has already applied and freed this gradient, so it cannot be read, unscaled, "
             "or clipped by the global norm (clip_grad_norm_). Use the usual step for those."
@@ -54,14 +54,14 @@ class StepInBackward:
             raise TypeError("step_in_backward needs an elementwise optimizer, not a WholeOptimizer.")
         params = params_of(optimizer)
         raw_state.prepare(optimizer)
-        check_fit(optimizer, params, (), {})
+        self._watched = fit.checked_once(optimizer, params).watched
         theirs = set(map(handle_of, params))
         self._handles = [handle for handle in handles_of(units_in(model)) if handle in theirs]
         if not self._handles:
             raise ValueError("step_in_backward needs a wrapped model, and an optimizer over its parameters.")
-        if any(handle.gradient.follower for handle in self._handles):
+        if any(handle.gradient.after_reduce for handle in self._handles):
             raise ValueError("step_in_backward is already on for this model. It takes one optimizer.")
-        if not (is_torchs(optimizer) or steps_alike(optimizer, lambda: _step_one_by_one(optimizer))):
+        if not (fit.is_torchs(optimizer) or steps_one_by_one(optimizer)):
             raise ValueError(
                 f"step_in_backward needs an optimizer that can update one unit at a time, but in a trial "
                 f"{type(optimizer).__name__} then gave other results. It may count its steps outside the "
@@ -75,7 +75,7 @@ class StepInBackward:
         self._options: _GroupOptions = {}
         self._hook = optimizer.register_step_pre_hook(self._before_step)
         for handle in self._handles:
-            handle.gradient.follower = functools.partial(self._follow, handle)
+            handle.gradient.after_reduce = functools.partial(self._follow, handle)
         self._end_batch()
 
     @operation("StepInBackward.remove()")
@@ -84,10 +84,10 @@ class StepInBackward:
         self._end_batch()
         self._hook.remove()
         for handle in self._handles:
-            handle.gradient.follower = None
+            handle.gradient.after_reduce = None
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        return None if RUNNING else after_gradients(self._finish, args, kwargs)
+        return None if BY_UNITS else after_gradients(self._finish, args, kwargs)
 
     def _finish(self) -> None:
         """End the batch, and refuse what the program has done too late for it."""
@@ -135,9 +135,11 @@ class StepInBackward:
         gradient.used = shards.collect(posted).bits
         for channel in replicas:
             gradient.used = channel.agree(action, bits=gradient.used).bits
-        if params := gradient.publish():
+        if gradient.used:
+            params = gradient.publish()
             for hook in gradient.hooks.take_due():
-                hook()
+                with _torch.with_torch_function():
+                    hook()
             handle.transport.finish_uploads()
             self._updated[handle] = self._step(params)
             gradient.free()
@@ -145,23 +147,25 @@ class StepInBackward:
     def _step(self, params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Update those of the parameters that the optimizer has, and return them."""
         if first := not self._groups:
-            self._groups, self._options = _groups_of(self._optimizer), _options_of(self._optimizer)
+            self._groups, self._options = groups_of(self._optimizer), _options_of(self._optimizer)
             self._hook.remove()  # to come after the program's hooks, which may clip or set a rate
             self._hook = self._optimizer.register_step_pre_hook(self._before_step)
         mine = [param for param in params if id(param) in self._groups]
-        with running(Stepping.BY_UNITS):
-            _step_only(self._optimizer, mine, self._groups)
+        try:
+            stand_in.suspend(mine)
+            watched = {param: self._watched[param] for param in mine if param in self._watched}
+            watch = Watch(self._optimizer, watched, functools.partial(fit.refusal, type(self._optimizer)))
+            with _torch.with_torch_function():
+                step_only(self._optimizer, mine, self._groups)
+            watch.end()
+        finally:
+            stand_in.resume()
         for key in _changed(self._options, self._optimizer) if first else ():
             del self._options[key]
         for param in mine:
             param.grad = None
             param.grad = _torch.alias_as(_Spent, param.new_empty(()).expand(param.shape))
         return mine
-
-
-def _groups_of(optimizer: Optimizer) -> dict[int, int]:
-    """The number of each parameter's group, by its id."""
-    return {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
 
 
 def _options_of(optimizer: Optimizer) -> _GroupOptions:
@@ -177,27 +181,6 @@ def _options_of(optimizer: Optimizer) -> _GroupOptions:
 def _changed(old: _GroupOptions, optimizer: Optimizer) -> list[tuple[int, str]]:
     new = _options_of(optimizer)
     return [key for key in old if old[key] is not new.get(key) and old[key] != new.get(key)]
-
-
-def _step_only(optimizer: Optimizer, params: list[torch.Tensor], group_of: dict[int, int]) -> None:
-    groups = optimizer.param_groups
-    everyone = [group["params"] for group in groups]
-    try:
-        for index, group in enumerate(groups):
-            group["params"] = [param for param in params if group_of[id(param)] == index]
-        bare_step(optimizer)(optimizer)
-    finally:
-        for group, members in zip(groups, everyone, strict=True):
-            group["params"] = members
-
-
-def _step_one_by_one(optimizer: Optimizer) -> None:
-    """A batch as the optimizer sees it, if each parameter is a unit."""
-    group_of = _groups_of(optimizer)
-    for param in params_of(optimizer):
-        _step_only(optimizer, [param], group_of)
-        param.grad = None
-    bare_step(optimizer)(optimizer)
 
 
 def step_in_backward(model: nn.Module, optimizer: Optimizer) -> StepInBackward:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from .._base.layout import Layout
 from .._comm import Group
 from .._storage.flat_param import FlatParamHandle, handle_of
 from .._storage.tensor_parallel import blocks_of
@@ -18,7 +17,7 @@ _Parcel = tuple[int, torch.Tensor]
 
 
 @dataclass(eq=False)
-class Seat:
+class Assignment:
     """A parameter, where its pieces lie, and the rank that updates it."""
 
     param: torch.Tensor
@@ -40,34 +39,27 @@ class Seat:
         return len(self.parts) > 1
 
 
-def parts_of(layout: Layout, index: int) -> dict[int, range]:
-    """The elements of one parameter that each rank holds. Ranks that hold none are left out."""
-    begin, numel, size = layout.offsets[index], layout.numels[index], layout.shard_numel
-    ranks = range(begin // size, (begin + numel - 1) // size + 1) if numel else ()
-    return {rank: range(max(rank * size - begin, 0), min((rank + 1) * size - begin, numel)) for rank in ranks}
-
-
-class Seating:
+class Owners:
     """Gives out owners. It depends on layouts and order alone, so all ranks reach the same result."""
 
     def __init__(self) -> None:
         self._loads: dict[Group, collections.Counter[int]] = collections.defaultdict(collections.Counter)
 
-    def seat(self, params: Iterable[torch.Tensor]) -> list[Seat]:
-        seats = [_locate(param) for param in params]
+    def assign(self, params: Iterable[torch.Tensor]) -> list[Assignment]:
+        assignments = [_locate(param) for param in params]
         # Equal units straddle alike, so the largest piece would pick the same few ranks for them all.
-        for seat in sorted(seats, key=lambda each: each.straddles):
-            if seat.handle is not None and seat.parts:
-                load, parts = self._loads[seat.handle.transport.group], seat.parts
-                seat.owner = min((load[rank] - len(part), rank) for rank, part in parts.items())[1]
-                load[seat.owner] += sum(map(len, parts.values()))
-        return seats
+        for assignment in sorted(assignments, key=lambda each: each.straddles):
+            if assignment.handle is not None and assignment.parts:
+                load, parts = self._loads[assignment.handle.transport.group], assignment.parts
+                assignment.owner = min((load[rank] - len(part), rank) for rank, part in parts.items())[1]
+                load[assignment.owner] += sum(map(len, parts.values()))
+        return assignments
 
 
-def _locate(param: torch.Tensor) -> Seat:
+def _locate(param: torch.Tensor) -> Assignment:
     handle = handle_of(param)
     if handle is None:
-        return Seat(param, None, "", tuple(param.shape), {}, 0, 0)
+        return Assignment(param, None, "", tuple(param.shape), {}, 0, 0)
     if not handle.use_orig_params:
         raise ValueError(
             f"An optimizer of whole tensors needs the model's own parameters, but {handle.label} shows only "
@@ -79,59 +71,75 @@ def _locate(param: torch.Tensor) -> Seat:
             f"`{handle.names[index]}` is split among tensor-parallel ranks, so no rank can have it whole. "
             "Give it to an elementwise optimizer such as AdamW."
         )
-    return Seat(
-        param, handle, handle.names[index], layout.shapes[index], parts_of(layout, index), handle.cut.rank, 0
+    return Assignment(
+        param, handle, handle.names[index], layout.shapes[index], layout.parts(index), handle.cut.rank, 0
     )
 
 
-def collect(pieces: dict[Seat, torch.Tensor], action: str) -> dict[Seat, torch.Tensor]:
-    """Whole tensors for this rank's seats, from tensors cut like the parameters. All ranks must call it.
+def collect(pieces: dict[Assignment, torch.Tensor], action: str) -> dict[Assignment, torch.Tensor]:
+    """Whole tensors for what this rank owns, from tensors cut like the parameters. All ranks must call it.
 
     One that lies whole on this rank is returned as it is.
     """
     wholes = {
-        seat: piece.new_empty(seat.shape) if seat.straddles else piece
-        for seat, piece in pieces.items()
-        if seat.mine
+        assignment: piece.new_empty(assignment.shape) if assignment.straddles else piece
+        for assignment, piece in pieces.items()
+        if assignment.mine
     }
     _move(pieces, wholes, action, to_owner=True)
     return wholes
 
 
-def spread(wholes: dict[Seat, torch.Tensor], pieces: dict[Seat, torch.Tensor], action: str) -> None:
+def spread(
+    wholes: dict[Assignment, torch.Tensor], pieces: dict[Assignment, torch.Tensor], action: str
+) -> None:
     """Write the owners' whole tensors into every rank's pieces. All ranks must call it."""
-    for seat, whole in wholes.items():
-        if not seat.straddles and whole.data_ptr() != pieces[seat].data_ptr():
-            pieces[seat].copy_(whole)
-    _move(pieces, {seat: whole.contiguous() for seat, whole in wholes.items()}, action, to_owner=False)
+    for assignment, whole in wholes.items():
+        if not assignment.straddles and whole.data_ptr() != pieces[assignment].data_ptr():
+            pieces[assignment].copy_(whole)
+    _move(
+        pieces,
+        {assignment: whole.contiguous() for assignment, whole in wholes.items()},
+        action,
+        to_owner=False,
+    )
 
 
 def _move(
-    pieces: dict[Seat, torch.Tensor], wholes: dict[Seat, torch.Tensor], action: str, to_owner: bool
+    pieces: dict[Assignment, torch.Tensor],
+    wholes: dict[Assignment, torch.Tensor],
+    action: str,
+    to_owner: bool,
 ) -> None:
     batches = collections.defaultdict(list)
-    for seat, piece in pieces.items():
-        if seat.handle is not None and seat.straddles:
-            batches[seat.handle.transport.group, seat.handle.topology.device, piece.dtype].append(seat)
-    for (group, device, dtype), seats in batches.items():
+    for assignment, piece in pieces.items():
+        if assignment.handle is not None and assignment.straddles:
+            batches[assignment.handle.transport.group, assignment.handle.topology.device, piece.dtype].append(
+                assignment
+            )
+    for (group, device, dtype), assignments in batches.items():
         held: list[_Parcel] = []  # this rank's pieces of what others own
         owned: list[_Parcel] = []  # the others' parts of what this rank owns
-        for seat in seats:
-            piece = pieces[seat]
-            if seat.mine:
-                for rank, part in seat.parts.items():
-                    span = wholes[seat].view(-1)[part.start : part.stop]
-                    if rank != seat.rank:
+        for assignment in assignments:
+            piece = pieces[assignment]
+            if assignment.mine:
+                for rank, part in assignment.parts.items():
+                    span = wholes[assignment].view(-1)[part.start : part.stop]
+                    if rank != assignment.rank:
                         owned.append((rank, span))
                     elif to_owner:
                         span.copy_(piece.reshape(-1))
                     else:
                         piece.copy_(span.view(piece.shape))
-            elif seat.rank in seat.parts:
-                held.append((seat.owner, piece))
+            elif assignment.rank in assignment.parts:
+                held.append((assignment.owner, piece))
         # Ranks whose optimizers differ in parameters, order or gradients must not swap data.
-        digest = zlib.crc32(repr([(seat.name, seat.shape, seat.owner) for seat in seats]).encode())
-        said = f"{action} of {len(seats)} {dtype} parameters that straddle ranks (checksum {digest:x})"
+        digest = zlib.crc32(
+            repr(
+                [(assignment.name, assignment.shape, assignment.owner) for assignment in assignments]
+            ).encode()
+        )
+        said = f"{action} of {len(assignments)} {dtype} parameters that straddle ranks (checksum {digest:x})"
         _swap(group, said, device, dtype, *((held, owned) if to_owner else (owned, held)))
 
 

@@ -11,14 +11,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from .._base import _torch
 from .._features.clip import check_reduced
-from .._params.placeholder import COPY_REFUSAL
+from .._params.place import COPY_REFUSAL
 from .._runtime.operations import operation
 from .._storage.flat_param import handle_of, params_of
 from .._storage.unreduced import attach_grad
 from ..errors import RankError, ShardedError
-from .owners import Seat, Seating, collect, spread
-from .trial import check_independent
+from .owners import Assignment, Owners, collect, spread
+from .trial import check_independent, samples_of, with_tags
 
 
 class WholeOptimizer(Optimizer):
@@ -42,13 +43,13 @@ class WholeOptimizer(Optimizer):
                 f"WholeOptimizer(torch.optim.Muon, params, lr=0.02), not a {type(optimizer_class).__name__}."
             )
         self._build = functools.partial(optimizer_class, **defaults)
-        self._seating = Seating()
-        self._seats: dict[torch.Tensor, Seat] = {}
+        self._owners = Owners()
+        self._assignments: dict[torch.Tensor, Assignment] = {}
         #: What the inner optimizer takes for this rank's parameters. They have memory only while it runs.
-        self._stand_ins: dict[Seat, nn.Parameter] = {}
+        self._stand_ins: dict[Assignment, nn.Parameter] = {}
         self._inner: Optimizer | None = None
         super().__init__(params, {})
-        with self._on_owners("built an optimizer", self._seat(self.param_groups)):
+        with self._on_owners("built an optimizer", self._assign(self.param_groups)):
             self._inner = self._build([self._inner_group(each) for each in self.param_groups])
             _check_no_closure(self._inner)
             self._check_independent(self.param_groups)
@@ -56,19 +57,19 @@ class WholeOptimizer(Optimizer):
 
     def owner_of(self, param: torch.Tensor) -> int:
         """The rank, in the group that shards `param`, whose `state[param]` is that of the whole tensor."""
-        return self._seats[param].owner
+        return self._assignments[param].owner
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As for any optimizer. All ranks must call it."""
         super().add_param_group(param_group)
         if self._inner is not None:
             try:
-                with self._on_owners("added a parameter group", self._seat([param_group])):
+                with self._on_owners("added a parameter group", self._assign([param_group])):
                     self._inner.add_param_group(self._inner_group(param_group))
                     self._check_independent([param_group])
             except Exception:
                 for param in self.param_groups.pop()["params"]:
-                    self._stand_ins.pop(self._seats.pop(param, None), None)  # type: ignore[arg-type]
+                    self._stand_ins.pop(self._assignments.pop(param, None), None)  # type: ignore[arg-type]
                 del self._inner.param_groups[len(self.param_groups) :]
                 raise
 
@@ -79,24 +80,37 @@ class WholeOptimizer(Optimizer):
             loss = None if closure is None else closure()
         inner = self._inner
         assert inner is not None
-        seats = [seat for seat in self._all_seats() if seat.param.grad is not None]
+        assignments = self._with_gradients()
         # Schedulers write to our groups, and loading replaces them and the state.
         for ours, theirs in zip(self.param_groups, inner.param_groups, strict=True):
             theirs.update(_options(ours))
-        for seat, stand_in in self._stand_ins.items():
-            inner.state[stand_in] = self.state.get(seat.param, {})
+        for assignment, stand_in in self._stand_ins.items():
+            inner.state[stand_in] = self.state.get(assignment.param, {})
         with torch.no_grad():
-            with self._on_owners("stepped an optimizer", seats):
-                gradients: dict[Seat, Any] = {seat: seat.param.grad for seat in seats}
-                for seat, gradient in collect(gradients, "sent the gradients").items():
-                    attach_grad(self._stand_ins[seat], gradient)
+            with self._on_owners("stepped an optimizer", assignments):
+                gradients: dict[Assignment, Any] = {
+                    assignment: torch.empty_like(assignment.param)
+                    if assignment.param.grad is None
+                    else assignment.param.grad
+                    for assignment in assignments
+                }
+                for assignment, gradient in collect(gradients, "sent the gradients").items():
+                    attach_grad(self._stand_ins[assignment], gradient)
                 inner.step()
-                updated = {seat: self._stand_ins[seat].data for seat in seats if seat.mine}
-            spread(updated, {seat: seat.param for seat in seats}, "sent back the new values")
-        for seat in seats:
+                updated = {
+                    assignment: self._stand_ins[assignment].data
+                    for assignment in assignments
+                    if assignment.mine
+                }
+            spread(
+                updated,
+                {assignment: assignment.param for assignment in assignments},
+                "sent back the new values",
+            )
+        for assignment in assignments:
             # An entry on every rank: libraries tell by an empty `state` that an optimizer has yet to step.
-            self.state.setdefault(seat.param, {})
-            torch.autograd.graph.increment_version(seat.param)
+            self.state.setdefault(assignment.param, {})
+            torch.autograd.graph.increment_version(assignment.param)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,51 +133,75 @@ class WholeOptimizer(Optimizer):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise ShardedError(COPY_REFUSAL)
 
-    def _all_seats(self) -> list[Seat]:
+    def _all_assignments(self) -> list[Assignment]:
         params = params_of(self)
-        if len(params) != len(self._seats) or any(
-            a is not b for a, b in zip(params, self._seats, strict=True)
+        if len(params) != len(self._assignments) or any(
+            a is not b for a, b in zip(params, self._assignments, strict=True)
         ):
             raise RuntimeError(
                 "The parameters in param_groups were changed, but each has an owner by now. Use "
                 "add_param_group, or build a new optimizer."
             )
-        return list(self._seats.values())
+        return list(self._assignments.values())
+
+    def _with_gradients(self) -> list[Assignment]:
+        """On any rank, as an empty piece has none."""
+        assignments = self._all_assignments()
+        bits = sum(1 << at for at, assignment in enumerate(assignments) if assignment.param.grad is not None)
+        for group in dict.fromkeys(
+            assignment.handle.transport.group for assignment in assignments if assignment.handle
+        ):
+            mine = sum(
+                1 << at for at, s in enumerate(assignments) if s.handle and s.handle.transport.group is group
+            )
+            bits |= group.channel.agree("stepped an optimizer of whole tensors", bits=bits & mine).bits
+        lacking = (
+            assignment
+            for at, assignment in enumerate(assignments)
+            if bits >> at & 1 and assignment.param.grad is None
+        )
+        if assignment := next((each for each in lacking if each.param.numel()), None):
+            raise RuntimeError(
+                f"`{assignment.name}` has a gradient on other ranks, but not on rank {assignment.rank}."
+            )
+        return [assignment for at, assignment in enumerate(assignments) if bits >> at & 1]
 
     def _owned(self) -> list[int]:
-        return [index for index, seat in enumerate(self._all_seats()) if seat.mine]
+        return [index for index, assignment in enumerate(self._all_assignments()) if assignment.mine]
 
-    def _seat(self, groups: list[dict[str, Any]]) -> list[Seat]:
-        seats = [seat for group in groups for seat in self._seating.seat(group["params"])]
-        for seat in seats:
-            self._seats[seat.param] = seat
-            if seat.mine:
-                self._stand_ins[seat] = nn.Parameter(seat.param.new_empty(0), seat.param.requires_grad)
-                vars(self._stand_ins[seat]).update(vars(seat.param))  # tags that an optimizer may read
-        return seats
+    def _assign(self, groups: list[dict[str, Any]]) -> list[Assignment]:
+        assignments = [assignment for group in groups for assignment in self._owners.assign(group["params"])]
+        for assignment in assignments:
+            self._assignments[assignment.param] = assignment
+            if assignment.mine:
+                self._stand_ins[assignment] = with_tags(assignment.param.new_empty(0), assignment.param)
+        return assignments
 
     def _inner_group(self, group: dict[str, Any]) -> dict[str, Any]:
-        seats = map(self._seats.__getitem__, group["params"])
-        return _options(group) | {"params": [self._stand_ins[seat] for seat in seats if seat.mine]}
+        assignments = map(self._assignments.__getitem__, group["params"])
+        return _options(group) | {
+            "params": [self._stand_ins[assignment] for assignment in assignments if assignment.mine]
+        }
 
     def _check_independent(self, groups: list[dict[str, Any]]) -> None:
-        samples = []
-        for group in groups:
-            seats = [self._seats[param] for param in group["params"] if param.is_floating_point()]
-            samples += [(_options(group), seat) for seat in seats if all(seat.shape)][:1]
+        samples = samples_of(groups)
         if samples and any(
-            seat.handle and seat.handle.layout.world_size > 1 for seat in self._seats.values()
+            assignment.handle and assignment.handle.layout.world_size > 1
+            for assignment in self._assignments.values()
         ):
             check_independent(self._build, samples, type(self._inner).__name__)
 
     @contextlib.contextmanager
-    def _on_owners(self, action: str, seats: list[Seat]) -> Iterator[None]:
+    def _on_owners(self, action: str, assignments: list[Assignment]) -> Iterator[None]:
         """Give the stand-ins their whole values for the context, and keep what the inner optimizer did."""
-        for seat in seats:
-            _check_seat(seat)
-        wholes = collect({seat: seat.param.detach() for seat in seats}, f"{action}, and sent the values")
-        for seat, whole in wholes.items():
-            self._stand_ins[seat].data = whole
+        for assignment in assignments:
+            _check_assignment(assignment)
+        wholes = collect(
+            {assignment: _piece(assignment.param) for assignment in assignments},
+            f"{action}, and sent the values",
+        )
+        for assignment, whole in wholes.items():
+            self._stand_ins[assignment].data = whole
         try:
             yield
         except RankError:
@@ -172,22 +210,24 @@ class WholeOptimizer(Optimizer):
             self._compare(action, f"{type(error).__name__}: {error}")
             raise
         finally:
-            for seat, whole in wholes.items():
-                stand_in = self._stand_ins[seat]
+            for assignment, whole in wholes.items():
+                stand_in = self._stand_ins[assignment]
                 stand_in.grad, stand_in.data = None, whole.new_empty(()).expand(whole.shape)
         self._compare(action, None)
         assert self._inner is not None
         for ours, theirs in zip(self.param_groups, self._inner.param_groups, strict=True):
             ours.update(_options(theirs))
-        for seat in wholes:
-            if state := self._inner.state.get(self._stand_ins[seat]):
-                self.state[seat.param] = state
+        for assignment in wholes:
+            if state := self._inner.state.get(self._stand_ins[assignment]):
+                self.state[assignment.param] = state
 
     def _compare(self, action: str, failure: str | None) -> None:
         """Fail on all ranks if one has failed, or if their settings have drifted apart."""
         groups = self._inner.param_groups if self._inner else []
         numbers = repr([sorted((k, v) for k, v in each.items() if isinstance(v, float)) for each in groups])
-        handles = [seat.handle for seat in self._seats.values() if seat.handle is not None]
+        handles = [
+            assignment.handle for assignment in self._assignments.values() if assignment.handle is not None
+        ]
         for group in dict.fromkeys(handle.transport.group for handle in handles):
             said = group.channel.agree(action, value=(failure, numbers)).values
             for (theirs, _), ranks in said.items():
@@ -215,18 +255,23 @@ class Adafactor(WholeOptimizer):
         super().__init__(torch.optim.Adafactor, params, lr=lr, **defaults)
 
 
+def _piece(param: torch.Tensor) -> torch.Tensor:
+    with _torch.without_torch_function():
+        return param.detach()
+
+
 def _options(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def _check_seat(seat: Seat) -> None:
-    if handle_of(seat.param) is not seat.handle:
+def _check_assignment(assignment: Assignment) -> None:
+    if handle_of(assignment.param) is not assignment.handle:
         raise RuntimeError(
             "This optimizer was built before the model was wrapped, or one of its parameters has been "
             "replaced. It needs to know where the pieces lie, so build it afterwards."
         )
-    if seat.handle is not None and seat.handle.summoned:
-        check_reduced(seat.handle, seat.param, "An optimizer of whole tensors")
+    if assignment.handle is not None and assignment.handle.summoned:
+        check_reduced(assignment.handle, assignment.param, "An optimizer of whole tensors")
 
 
 def _check_no_closure(optimizer: Optimizer) -> None:

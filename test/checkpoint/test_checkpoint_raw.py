@@ -101,7 +101,7 @@ def test_loaded_state_works_with_its_parameter_before_the_first_step():
     optimizer.load_state_dict(through_a_file(first[1].state_dict()))
     for old, new in zip(first[0].parameters(), model.parameters(), strict=True):
         if new.numel():
-            got = torch.zeros(new.shape).lerp_(optimizer.state[new]["exp_avg"], 1)
+            got = torch.zeros_like(new.to_local()).lerp_(optimizer.state[new]["exp_avg"], 1)
             assert_close(got, first[1].state[old]["exp_avg"])
 
 

@@ -315,7 +315,7 @@ def test_the_safetensors_writer_is_right_or_refused(tmp_path):
 
 def test_the_patches_name_what_has_changed_in_torch(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda self, state_dict, *, partial=False: None)
-    with pytest.raises(RuntimeError, match=r"nn\.Module\.load_state_dict.*partial"):
+    with pytest.raises(RuntimeError, match=r"`module_loading`.*nn\.Module\.load_state_dict"):
         module_loading.install()
     with pytest.raises(RuntimeError, match=r"static methods.*optim_state_dict"):
         redirection._redirect(type("Changed", (), {"fsdp_modules": staticmethod(list)}))

@@ -25,6 +25,7 @@ from stream_scripts import (
     fail,
     fail_in_backward,
     hooked,
+    read_a_kept_view,
     recover,
     recover_in_place,
     rest_between_phases,
@@ -73,6 +74,7 @@ def scenarios():
     for offload in False, True:
         for script in clip_and_inspect, recover, hooked:
             yield Scenario(script, "NO_SHARD", "nccl", offload, next(options))
+        yield Scenario(read_a_kept_view, "FULL_SHARD", "nccl", offload)
         yield Scenario(rest_between_phases, "FULL_SHARD", "nccl", offload)
         yield Scenario(update_in_backward, "FULL_SHARD", "nccl", offload, OPTIONS[1])
         yield Scenario(update_in_backward, "HYBRID_SHARD", "nccl", offload, OPTIONS[0])
@@ -210,7 +212,7 @@ def test_large_gradient_shards_are_freed_without_a_race(script, strategy):
         return -sum(entry.nbytes for entry in trace if type(entry) is Allocation and entry.nbytes < 0)
 
     scenario = Scenario(script, strategy, "nccl", False, OPTIONS[3])
-    with mock.patch("fsdp_flat._storage.gradient.SHED_BYTES", 0):
+    with mock.patch("fsdp_flat._storage.gradient.RELEASE_BYTES", 0):
         trace = simulate(scenario)
     assert first_race(trace) is None
     assert freed(trace) > freed(simulate(scenario))

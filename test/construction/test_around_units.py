@@ -143,7 +143,7 @@ def with_own_layers(rank, width=WIDTH):
 
 @both_modes
 @distributed
-def test_ranks_may_ignore_different_modules(use_orig_params):
+def test_ranks_may_ignore_different_modules(use_orig_params, tmp_path):
     rank = dist.get_rank()
     plain, module = with_own_layers(rank), with_own_layers(rank)
     model = FSDP(module, ignored_modules=module[1:-1], use_orig_params=use_orig_params)
@@ -153,6 +153,8 @@ def test_ranks_may_ignore_different_modules(use_orig_params):
         dist.all_reduce(param.grad.div_(2))
     assert_same_grads(model, plain)
     torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+    with pytest.raises(ValueError, match="different names for one sharded parameter"):
+        save_checkpoint(tmp_path, model)
 
     module = with_own_layers(rank, width=3 + rank)
     with pytest.raises(ValueError, match="The ranks differ"):

@@ -11,6 +11,7 @@ from common import (
     assert_same_params,
     backward_both,
     batch,
+    local,
     loss,
     pair,
 )
@@ -25,7 +26,7 @@ all_transports = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
 def is_whole(model, plain):
-    return [p.shape for p in model.parameters()] == [p.shape for p in plain.parameters()]
+    return [local(p).shape for p in model.parameters()] == [p.shape for p in plain.parameters()]
 
 
 def on_host(model):

@@ -20,7 +20,6 @@ from fsdp_flat import CPUOffload, FullOptimStateDictConfig, OutOfStepError, Shar
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat._comm import streams
 from fsdp_flat._comm.streams import Lane
-from fsdp_flat._runtime import first_calls
 from fsdp_flat.checkpoint import load_checkpoint, save_checkpoint
 from fsdp_flat.optim import Adafactor
 
@@ -109,9 +108,8 @@ class SlowStreams(streams.Streams):
 
 
 def expose_races(device):
-    """For the rest of this rank's life, use `SlowStreams`, and skip the checks that make the host wait."""
+    """For the rest of this rank's life, use `SlowStreams`."""
     slowed = streams.BY_DEVICE[device] = SlowStreams(device)
-    first_calls.CHECKED_CALLS = 0
     return slowed
 
 

@@ -10,7 +10,6 @@ from peft.utils.other import fsdp_auto_wrap_policy
 from safetensors.torch import load_file
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
-from fsdp_flat import ShardedError
 from fsdp_flat.integrations import load_pretrained, plain_view, shard_pretrained
 from fsdp_flat.testing import distributed
 
@@ -154,10 +153,10 @@ def test_another_adapter_is_refused(tmp_path):
 
 
 @distributed(world_size=2)
-def test_disable_adapter_gives_the_base_model_and_needs_the_original_parameters():
+def test_disable_adapter_gives_the_base_model():
     flat = FSDP(lora(llama()), auto_wrap_policy="auto")
-    with pytest.raises(ShardedError, match="use_orig_params=True"), flat.disable_adapter():
-        pass
+    with torch.no_grad(), flat.disable_adapter():
+        torch.testing.assert_close(lm_loss(flat, 0), lm_loss(llama(), 0))
     plain, model = lora(llama()), FSDP(lora(llama()), auto_wrap_policy="auto", use_orig_params=True)
     with torch.no_grad(), model.disable_adapter():
         torch.testing.assert_close(lm_loss(model, 0), lm_loss(llama(), 0))

@@ -158,7 +158,7 @@ def test_a_subclass_may_call_the_step_of_its_base():
     def work(model, step):
         backward(model, step)
         if isinstance(model, FSDP):
-            assert all("step_in_backward has used" in repr(param.grad) for param in model.parameters())
+            assert all("step_in_backward has used" in repr(p.grad) for p in model.parameters() if p.numel())
 
     def script(model):
         torch.optim.SGD(model.parameters())  # from now on the base's step runs hooks too
@@ -256,7 +256,7 @@ def test_torchs_own_step_in_backward_is_refused(use_orig_params):
 
     options = {"use_orig_params": use_orig_params}
     for model in shard(apply(seeded()), **options), apply(shard(seeded(), **options)):
-        for _ in range(3):  # more often than first calls are checked
+        for _ in range(3):
             with refused(model, RuntimeError, "Use fsdp_flat.optim.step_in_backward"):
                 backward(model, 0)
 
@@ -271,7 +271,7 @@ def test_a_batch_cannot_be_skipped_but_training_can_go_on():
         with refused(model, RuntimeError, "cannot skip a batch"):
             following()
         backward(model, 2)
-        assert all("step_in_backward has used" in repr(param.grad) for param in model.parameters())
+        assert all("step_in_backward has used" in repr(p.grad) for p in model.parameters() if p.numel())
         optimizer.step()
 
 

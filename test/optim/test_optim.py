@@ -29,7 +29,6 @@ from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import OutOfStepError, ShardedError, ShardingStrategy, load_checkpoint, save_checkpoint
 from fsdp_flat._base.layout import Layout
 from fsdp_flat.optim import Adafactor, Muon, WholeOptimizer
-from fsdp_flat.optim.owners import parts_of
 from fsdp_flat.sharded_grad_scaler import ShardedGradScaler
 from fsdp_flat.testing import distributed
 
@@ -154,7 +153,7 @@ def test_each_update_is_computed_once_and_only_straddlers_travel():
     assert owns.tolist() == [1] * len(owns)
     assert totals[0] == 3 * totals[1] > 0  # values and gradients there, and values back
     for ours, theirs in zip(matrices(model), matrices(plain), strict=True):
-        assert ours.shape != theirs.shape or optimizer.owner_of(ours) == dist.get_rank()
+        assert ours.numel() != theirs.numel() or optimizer.owner_of(ours) == dist.get_rank()
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -163,7 +162,7 @@ def test_parts_are_the_layouts_pieces(numels, world_size):
     layout = Layout.of([(numel,) for numel in numels], world_size, 4)
     for index in range(len(numels)):
         pieces = {rank: layout.shard(rank).pieces[index] for rank in range(world_size)}
-        assert parts_of(layout, index) == {r: range(p.start, p.stop) for r, p in pieces.items() if p.numel}
+        assert layout.parts(index) == {r: range(p.start, p.stop) for r, p in pieces.items() if p.numel}
 
 
 @distributed

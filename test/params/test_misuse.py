@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.nn.utils.prune
 from common import WIDTH, Block, Net, assert_same_params, batch, loss, pair, seeded, shard
-from expecttest import assert_expected_inline
 from replica import (
     FLAT,
     ORIG,
     assert_refused,
     backward,
+    for_each_misuse,
     for_each_setting,
     no_sync,
     refused,
@@ -31,52 +31,6 @@ from fsdp_flat.testing import distributed
 # Parts of a unit, used outside its forward
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda model: model.head(batch()),
-        lambda model: model.module(batch()),
-        lambda model: model.blocks[0].module(batch()),
-        lambda model: model.blocks[0].up(batch()),
-    ],
-)
-@distributed
-def test_plain_submodule_outside_forward(use):
-    assert_refused(use, ShardedError, "sharded.*summon_full_params", transports=["shm"])
-
-
-@distributed
-def test_weight_outside_forward():
-    plain, model = pair()
-    weight = model.head.weight
-    uses = [
-        weight.norm,
-        weight.tolist,
-        weight.detach,
-        lambda: weight.data,
-        lambda: weight.T,
-        lambda: weight[0],
-        lambda: batch() @ weight.t(),
-        lambda: torch.cat([batch(), weight]),
-        lambda: torch.zeros(3, WIDTH).copy_(weight),
-        lambda: setattr(weight, "data", torch.zeros(3, WIDTH)),
-        lambda: nn.init.normal_(weight),
-        model.head.reset_parameters,
-    ]
-    for use in uses:
-        with refused(model, ShardedError, "summon_full_params") as caught:
-            use()
-    assert_expected_inline(
-        str(caught.value),
-        """The parameter `head.weight` is sharded, and its values are not here. Use it in the forward of the unit that holds it, or inside `with FullyShardedDataParallel.summon_full_params(model):` on all ranks.""",
-    )
-    assert_expected_inline(
-        f"{weight!r}, {weight.shape}, {weight.device}, {weight.requires_grad}",
-        """Sharded parameter of shape (3, 7) and dtype torch.float32, torch.Size([3, 7]), cpu, True""",
-    )
-    trains_on(plain, model)
-
-
 @distributed
 def test_forward_may_ask_about_an_inner_units_weight():
     def script(model):
@@ -89,14 +43,16 @@ def test_forward_may_ask_about_an_inner_units_weight():
 
 @distributed
 def test_freezing_part_of_a_flat_parameter():
-    def freeze_each(model):
-        for _, param in model.head.named_parameters():
-            param.requires_grad = False
+    def misuse(model):
+        model.head.requires_grad_(False)
+        try:
+            with torch.no_grad():  # as PEFT does for a reference adapter
+                model(batch())
+            loss(model)
+        finally:
+            model.head.requires_grad_(True)
 
-    for misuse in freeze_each, lambda model: model.head.requires_grad_(False):
-        assert_refused(
-            misuse, ShardedError, "`head.weight` cannot be frozen or unfrozen alone", FLAT, ["shm"]
-        )
+    assert_refused(misuse, ShardedError, "`head.weight` cannot be frozen or unfrozen alone", FLAT)
     _, model = pair()
     model.head.requires_grad_(True)
     assert [name for name, _ in model.head.named_parameters()] == ["weight", "bias"]
@@ -105,6 +61,11 @@ def test_freezing_part_of_a_flat_parameter():
 
 @distributed
 def test_gradients_of_parameters_from_autograd_grad():
+    assert_refused(
+        lambda m: torch.autograd.grad(loss(m), m.head.weight, allow_unused=True),
+        RuntimeError,
+        "[cC]all backward",
+    )
     assert_refused(
         lambda m: torch.autograd.grad(loss(m), list(m.parameters())), RuntimeError, "Call backward"
     )
@@ -115,7 +76,10 @@ def test_gradients_of_parameters_from_autograd_grad():
 def test_penalty_on_the_gradients_of_parameters():
     def misuse(model):
         loss(model).backward(create_graph=True)
-        (loss(model) + sum(param.grad.square().sum() for param in model.parameters())).backward()
+        (
+            loss(model)
+            + sum(param.grad.square().sum() for param in model.parameters() if param.grad is not None)
+        ).backward()
 
     def accumulate(model, step):
         with no_sync(model):
@@ -242,23 +206,29 @@ def test_wrapping_a_module_of_a_unit_afterwards():
     for_each_setting(check, transports=["shm"])
 
 
+def _add_adapter(layer):
+    layer.adapter = nn.Parameter(torch.ones(11))
+    layer.register_forward_hook(lambda layer, _, output: output * layer.adapter)
+
+
 @pytest.mark.parametrize(
     "add",
     [
         lambda model: setattr(model, "head", nn.Linear(WIDTH, 3)),
         lambda model: setattr(model.module, "head", nn.Linear(WIDTH, 3)),
         lambda model: model.blocks.append(Block()),
-        lambda model: model.blocks[0].up.register_parameter("adapter", nn.Parameter(torch.ones(2))),
+        lambda model: model.blocks.insert(1, Block()),
+        lambda model: _add_adapter(model.blocks[0].up),
     ],
 )
 @distributed
 def test_parameters_added_after_wrapping(add):
     def check(_, model):
         add(model)
-        with refused(model, RuntimeError, "`(head|blocks).*` was added after wrapping"):
-            train(model)
+        with refused(model, RuntimeError, "`(head|blocks|up).*` in .* was added after wrapping"):
+            backward(model, 0)  # whether an optimizer or the program would update it
 
-    for_each_setting(check, transports=["shm"])
+    for_each_misuse(check, transports=["shm"])
 
 
 @distributed
@@ -323,7 +293,7 @@ def test_parameters_changed_after_wrapping(change):
             change(model)
             train(model)
 
-    for_each_setting(check, transports=["shm", "p2p"])
+    for_each_misuse(check, transports=["shm", "collective"])
 
 
 # A forward that writes to its parameters
@@ -360,8 +330,21 @@ def test_forward_that_writes_to_its_parameters(write):
                 model(batch())
         trains_on(plain, model)
 
-    for_each_setting(check)
-    for_each_setting(check, transports=["auto"], sharding_strategy=ShardingStrategy.NO_SHARD)
+    for_each_misuse(check)
+    for_each_misuse(check, transports=["auto"], sharding_strategy=ShardingStrategy.NO_SHARD)
+
+
+@distributed
+def test_write_that_leaves_no_sign_is_found_within_one_audit_period():
+    def write(layer, _):  # past `Weight.detach`, as a custom kernel is
+        torch.Tensor.detach(layer.weight).numpy()[0] += 1
+
+    def check(_, model):
+        with model.blocks[1].up.register_forward_pre_hook(write), refused(model, RuntimeError, "`blocks.1`"):
+            for _ in range(8):
+                model(batch())
+
+    for_each_misuse(check)
 
 
 # Plain modules inside a flat unit
@@ -396,4 +379,4 @@ def test_functional_call_is_not_ignored():
         train(plain), train(model, optimizer=optimizer)
         assert_same_params(model, plain)
 
-    for_each_setting(check, transports=["shm"])
+    for_each_misuse(check, transports=["shm"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from common import WIDTH, Block, batch, net_of, pair
 from holding import Holding, train_and_predict
-from replica import assert_refused, backward, for_each_setting, refused, same_script, train
+from replica import FLAT, ORIG, assert_refused, backward, for_each_setting, refused, same_script, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -70,15 +70,46 @@ def test_forward_that_moves_a_module_to_where_it_is():
     same_script(lambda m: train(m, work), lambda: Holding(lambda self, x: self.stem.to(x.device, x.dtype)(x)))
 
 
-@pytest.mark.parametrize("use", [lambda head: head.zero_grad(), lambda head: head.weight.grad])
 @distributed
-def test_forward_that_wants_the_gradients(use):
-    def misuse(model):
-        with model.head.register_forward_pre_hook(lambda head, _: use(head)):
+def test_forward_that_zeroes_gradients():
+    def work(model, step):
+        with model.head.register_forward_pre_hook(lambda head, _: head.zero_grad()):
             backward(model, 0)  # there are none yet
             backward(model, 1)
 
-    assert_refused(misuse, RuntimeError, "read or zeroed the gradient of `head.weight`", transports=["shm"])
+    same_script(lambda model: train(model, work), modes=ORIG)
+    assert_refused(lambda model: work(model, 0), RuntimeError, "zeroed the gradient of `head.weight`", FLAT)
+
+
+@distributed
+def test_attribute_that_is_set_late_or_in_forward():
+    def extra(self, x):
+        self.head.bias.calls = getattr(self.head.bias, "calls", 0) + 1
+        return getattr(self.head.bias, "gain", 0)
+
+    def script(model):
+        train(model)
+        model.head.bias.gain = 2.0
+        return train_and_predict(model), model.head.bias.calls
+
+    same_script(script, lambda: Holding(extra))
+
+
+class Doubling(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+@distributed
+def test_parametrization_that_a_forward_adds_and_removes():
+    def extra(self, x):
+        nn.utils.parametrize.register_parametrization(self.stem, "weight", Doubling())
+        try:
+            return self.stem(x)
+        finally:
+            nn.utils.parametrize.remove_parametrizations(self.stem, "weight", leave_parametrized=False)
+
+    same_script(train_and_predict, lambda: Holding(extra))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

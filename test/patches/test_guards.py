@@ -340,7 +340,9 @@ def test_torch_clip_takes_the_norm_over_all_ranks(order):
         backward(model, 0)
         average(model)
         norms.append(clip_grad_norm_(model.blocks[1].parameters(), 0.2, order))
-        norms.append(get_total_norm((param.grad.detach().flatten() for param in model.parameters()), order))
+        norms.append(
+            get_total_norm((p.grad.detach().flatten() for p in model.parameters() if p.numel()), order)
+        )
         clip_grads_with_norm_(model.parameters(), 0.8, norms[-1])
         norms.append(clip_grad_norm_([extra, *model.parameters()], 0.1, order))
         sgd(model).step()

@@ -26,7 +26,8 @@ class Descent(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for param in self.param_groups[0]["params"]:
-            param.sub_(param.grad)
+            if param.grad is not None:
+                param.sub_(param.grad)
 
 
 def _clip_and_step(optimizer):
@@ -41,7 +42,7 @@ def test_a_compiled_clip_knows_sharded_gradients_on_other_parameters():
     backward_both(plain, model)
     masters = [nn.Parameter(param.detach().clone()) for param in model.parameters()]
     for master, param in zip(masters, model.parameters(), strict=True):
-        master.grad = param.grad.float()
+        master.grad = None if param.grad is None else param.grad.float()
     clip = torch.compile(lambda: clip_grad_norm_(masters, 1e9), backend="eager")
     torch.testing.assert_close(clip(), clip_grad_norm_(plain.parameters(), 1e9))
 
@@ -51,7 +52,7 @@ def test_a_clip_and_step_that_were_compiled_for_another_model_still_know_shards(
     plain, model = pair(use_orig_params=True)
     compiled = torch.compile(_clip_and_step, backend="eager")
     backward_both(plain, model)
-    lookalikes = [nn.Parameter(param.detach().clone()) for param in model.parameters()]
+    lookalikes = [nn.Parameter(param.to_local().detach().clone()) for param in model.parameters()]
     for param in lookalikes:
         param.grad = torch.ones_like(param)
     clip = torch.compile(lambda params: clip_grad_norm_(params, 1e9), backend="eager")
@@ -71,11 +72,6 @@ def test_a_compiled_step_of_parameters_that_are_not_trained():
     early, model = Descent(net.parameters()), shard(net)
     with refused(model, RuntimeError, "^The optimizer was built before the model was wrapped"):
         torch.compile(lambda: early.step(), backend="eager")()
-    model.module.extra = nn.Linear(2, 2)
-    model.extra(torch.ones(2)).sum().backward()
-    optimizer = Descent(model.extra.parameters())
-    with refused(model, RuntimeError, "was added after wrapping"):
-        torch.compile(lambda: optimizer.step(), backend="eager")()
 
 
 @distributed(world_size=1)

@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_flat._base import _torch
+from fsdp_flat._patches import backward, norms, transforms
 from fsdp_flat.testing import distributed
 
 # A backward in pytest's own process would keep later ranks from using an accelerator.
@@ -119,21 +121,42 @@ def test_a_function_gives_its_node_to_the_objects_that_it_returns():
     assert (trained.grad_fn.name(), trained.output_nr) == ("AdoptBackward", 1)
 
 
-def test_a_running_function_shows_its_arguments():
-    leaf = torch.ones(1, requires_grad=True)
-
-    def sees_leaf():
-        return torch.tensor(any(each is leaf for each in _torch.function_arguments()))
-
+def test_a_running_function_is_told_from_no_grad():
     class Asks(torch.autograd.Function):
         @staticmethod
         def forward(ctx, given):
-            del given
-            return sees_leaf()
+            with torch.enable_grad():
+                return torch.tensor(_torch.in_function_forward())
 
-    assert Asks.apply(leaf)
-    assert not Asks.apply(leaf * 2)
-    assert not torch.no_grad()(lambda _: sees_leaf())(leaf)
+    assert Asks.apply(torch.ones(1))
+    for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+        assert not mode()(_torch.in_function_forward)()
+
+
+def test_torch_function_can_be_switched_on_again():
+    with _torch.without_torch_function(), _torch.with_torch_function():
+        assert type(torch.ones(1).as_subclass(kind := type("Kind", (torch.Tensor,), {})) + 1) is kind
+
+
+@distributed
+def test_collectives_are_counted():
+    before = _torch.collectives_launched()
+    dist.all_reduce(torch.ones(1), group=dist.new_group())
+    assert _torch.collectives_launched() > before
+
+
+@distributed(world_size=1)
+def test_a_class_can_take_the_foreach_path():
+    class Seeing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    seen = []
+    _torch.allow_foreach(Seeing)
+    torch.nn.utils.get_total_norm([torch.ones(2).as_subclass(Seeing)])
+    assert torch._foreach_norm in seen
 
 
 def test_a_storage_has_an_identity_and_counts_its_tensors():
@@ -213,16 +236,18 @@ def test_a_nested_backward_has_its_own_id_and_running_node():
 
 
 @in_a_rank
-def test_backward_and_grad_start_the_engine_in_one_place():
-    def note(run, *args, **kwargs):
-        seen.append((args[2], args[4:], kwargs["accumulate_grad"]))
-        return run(*args, **kwargs)
-
-    seen, leaf = [], torch.ones(1, requires_grad=True)
-    _torch.around_backward(note)
-    (leaf * 2).backward(retain_graph=True)
-    assert torch.autograd.grad(leaf * 3, leaf, allow_unused=True)[0] == 3
-    assert seen == [(True, ((),), True), (False, ((leaf,), True), False)]
+@distributed(world_size=1)
+def test_patches_name_themselves_if_torch_changes():
+    with (
+        mock.patch("torch.nn.utils.get_total_norm", lambda: None),
+        pytest.raises(RuntimeError, match="`norms`"),
+    ):
+        norms.install()
+    with mock.patch("torch.autograd.grad", lambda: None), pytest.raises(RuntimeError, match="`backward`"):
+        backward.install()
+    changed = mock.patch("torch.autograd.graph.disable_saved_tensors_hooks", lambda: None)
+    with changed, pytest.raises(RuntimeError, match="`transforms`"):
+        transforms.install()
 
 
 def test_dispatch_modes_can_be_switched_off():

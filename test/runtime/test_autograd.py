@@ -86,7 +86,8 @@ def test_unused_parameter_has_no_gradient_and_one_that_some_ranks_use_has_the_av
         for each in plain, model:
             backward(each, 0)
             average(each)
-        assert [p.grad is None for p in model.parameters()] == [p.grad is None for p in plain.parameters()]
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            assert (ours.grad is None) == (theirs.grad is None or not ours.numel())
         assert model.blocks[0].down.weight.grad is None
         torch.testing.assert_close(whole_grads(model), whole_grads(plain))
 
@@ -219,7 +220,11 @@ def test_accumulate_hooks_run_once_for_each_gradient(set_to_none, penalty):
             value.backward()
             average(model)
             optimizer.step()
-        return dict(seen)
+        held = {name for name, param in model.named_parameters() if param.numel()}
+        assert seen.keys() == held
+        everyone = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, dict(seen))
+        return {name: count for each in everyone for name, count in each.items()} | seen
 
     def forward(self, x, with_head):
         x = self.blocks[2](self.blocks[1](self.blocks[0](self.blocks[0](self.stem(x)))))

@@ -192,7 +192,8 @@ def weight_decay_in_the_loss_under_no_sync(model, step):
 def gradients_scaled_by_hand(model, step):
     backward(model, step)
     for param in model.parameters():
-        param.grad = param.grad * 0.5
+        if param.grad is not None:
+            param.grad = param.grad * 0.5
     backward(model, step + 5)
     for param in model.parameters():
         param.grad.data = param.grad.data / 2

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
-from fsdp_flat import MixedPrecision, ShardedError
+from fsdp_flat import MixedPrecision
 from fsdp_flat.testing import distributed, plain_backward
 
 
@@ -156,11 +156,11 @@ def test_a_compiled_forward_that_writes_its_weights_is_refused():
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
 @distributed
-def test_a_compiled_block_that_is_called_without_its_wrapper_is_refused(use_orig_params):
+def test_a_compiled_block_that_is_called_without_its_wrapper(use_orig_params):
     model = in_place(seeded(), "aot_eager", use_orig_params=use_orig_params)
     loss(model).backward()
-    with pytest.raises(ShardedError, match="outside its unit's forward"):
-        torch.compile(model.blocks[0].module.forward, backend="aot_eager")(batch())
+    got = torch.compile(model.blocks[0].module.forward, backend="aot_eager")(batch())
+    torch.testing.assert_close(got, seeded().blocks[0](batch()))
 
 
 def test_import_leaves_dynamo_alone():

@@ -220,7 +220,6 @@ def test_methods_that_act_on_shards_need_no_other_rank():
         model.penalty().add(model(batch() + 1).mean()).backward()
         average(model)
         model.update(optimizer)
-        assert all(type(param) is nn.Parameter for param in model.parameters())
 
     same_script(script, Talker, modes=ORIG)
     for_each_setting(lambda _, model: dist.get_rank() or model.describe(), Talker, FLAT)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import weakref
 
 import pytest
 import torch
@@ -25,7 +26,9 @@ from common import (
     shard,
     whole_grads,
 )
+from replica import same_script, train
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_flat import CPUOffload, MixedPrecision
 from fsdp_flat import FullyShardedDataParallel as FSDP
@@ -79,7 +82,7 @@ def test_the_dtype_of_the_reduction_and_of_the_gradients(transport, use_orig_par
         plain, model = pair(mixed_precision=precision, transport=transport, use_orig_params=use_orig_params)
         assert model(batch()).dtype == computed
         loss(model).backward()
-        assert {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32, kept)}
+        assert {(p.dtype, p.grad.dtype) for p in model.parameters() if p.numel()} == {(torch.float32, kept)}
         expected = mean_grads(plain, computed)
         for name, grad in whole_grads(model).items():
             assert torch.equal(grad, grad.bfloat16().to(kept))
@@ -255,3 +258,23 @@ def test_in_place_edit_of_a_cast_input_reaches_the_caller_with_its_graph():
     want.sum().backward()
     got.sum().backward()
     assert_same_grads(model, plain, check_dtype=False)
+
+
+@distributed
+def test_autocast_keeps_no_copy_of_the_weights_until_backward():
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op is torch.ops.aten._to_copy.default and result.shape == (11, 7):
+                made.append(weakref.ref(result.untyped_storage()))
+            return result
+
+    def work(model, step):
+        made.clear()
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False), Casts():
+            value = loss(model, step=step)
+        assert [each() is None for each in made] == [isinstance(model, FSDP)] * 3
+        value.backward()
+
+    made = []
+    same_script(lambda model: train(model, work))

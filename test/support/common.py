@@ -112,6 +112,11 @@ def backward_both(plain, model, step=0, loss=loss):
     loss(model, dist.get_rank(), step).backward()
 
 
+def local(tensor):
+    """This rank's piece of a sharded tensor, or a plain one as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def _named_params(model):
     return [(name.replace("_checkpoint_wrapped_module.", ""), p) for name, p in model.named_parameters()]
 

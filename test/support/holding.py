@@ -1,4 +1,4 @@
-"""A model that keeps references to its weights, and a script that outlasts the first calls' checks."""
+"""A model that keeps references to its weights, and a script that trains and evaluates it."""
 
 import types
 
@@ -6,7 +6,7 @@ import torch
 from common import Net, batch, loss
 from replica import train
 
-STEPS = 4  # two more than are watched in any model
+STEPS = 4
 
 
 def train_and_predict(model):

@@ -10,7 +10,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from common import TRANSPORTS, Net, assert_same_params, loss, pair
+from common import TRANSPORTS, Net, assert_same_params, local, loss, pair
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
 
@@ -67,12 +67,27 @@ def named(**settings):
 def for_each_setting(check, make=Net, modes=BOTH, transports=TRANSPORTS, **options):
     """Call `check(plain, model)` on a new pair for each transport, with the `modes` of `use_orig_params`.
 
-    Transports know nothing of those, so only the first gets all of them, and the others take turns.
+    Transports know nothing of those, so only the first gets all of them, and the others take turns. The
+    last gets the first mode, so that `collective` runs with flat parameters, which is a GPU user's default.
     """
     first, *others = transports
-    for transport, orig in *itertools.product([first], modes), *zip(others, itertools.cycle(modes)):
+    turns = zip(reversed(others), itertools.cycle(modes))
+    for transport, orig in *itertools.product([first], modes), *turns:
         with named(transport=transport, use_orig_params=orig):
             check(*pair(make, transport=transport, use_orig_params=orig, **options))
+
+
+def for_each_misuse(check, *args, **options):
+    """As `for_each_setting`, on a fresh pair and on one that has taken three steps."""
+
+    def later(plain, model):
+        train(plain), train(model)
+        plain.zero_grad(), model.zero_grad()
+        with named(steps=3):
+            check(plain, model)
+
+    for_each_setting(check, *args, **options)
+    for_each_setting(later, *args, **options)
 
 
 def assert_same_script(script, plain, model):
@@ -99,17 +114,21 @@ def trains_on(plain, model):
 @contextlib.contextmanager
 def refused(model, error, match):
     """The body raises, and leaves this rank's shards as they were."""
-    before = [param.detach().clone() for param in model.parameters()]
+    before = [local(param).detach().clone() for param in model.parameters()]
     with pytest.raises(error, match=match) as caught:
         yield caught
-    torch.testing.assert_close([param.detach() for param in model.parameters()], before, rtol=0, atol=0)
+    torch.testing.assert_close([local(p).detach() for p in model.parameters()], before, rtol=0, atol=0)
 
 
-def assert_refused(misuse, error, match, modes=BOTH, transports=("shm", "p2p")):
+def assert_refused(misuse, error, match, modes=BOTH, transports=("shm", "collective")):
+    """On a fresh model, and again after three steps."""
+
     def check(plain, model):
-        with refused(model, error, match):
-            misuse(model)
-        trains_on(plain, model)
+        for steps in 3, 1:
+            with refused(model, error, match):
+                misuse(model)
+            assert_same_script(lambda each, steps=steps: train(each, steps=steps), plain, model)
+            plain.zero_grad(), model.zero_grad()
 
     for_each_setting(check, Net, modes, transports)
 

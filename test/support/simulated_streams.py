@@ -155,6 +155,7 @@ class Simulation(streams.Streams):
         wrappers = [
             (Transport, "allocate", self._allocate_shard),
             (Buffer, "allocate", self._allocate_buffer),
+            (Buffer, "over", lambda _, owner: Buffer(owner)),  # only the CPU puts a storage in between
             (Pool, "take", self._take),
             (Pool, "give", self._give),
             (dist.Work, "wait", self._wait_for_work),

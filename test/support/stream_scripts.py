@@ -140,6 +140,22 @@ def rest_between_phases(model, optimizer):
     train(model, optimizer)
 
 
+def read_a_kept_view(model, optimizer):
+    """The program reads a view of a block's weight, whose memory the block's next gather fills again."""
+    kept = []
+
+    def keep(module, args):
+        kept.append(module.weight.detach())
+
+    with model.blocks[0].up.register_forward_pre_hook(keep), torch.no_grad():
+        model(batch())
+    for _ in range(2):
+        with torch.no_grad():
+            model(batch())
+            kept[0].sum()
+    train(model, optimizer)
+
+
 def skip_blocks(model, optimizer):
     """Units drop out, so forward and the recomputation both prefetch one that does not run."""
     for step, order in enumerate([(0, 1, 2), (1, 2), (0, 1, 2), (0, 1)]):

@@ -132,7 +132,8 @@ class HookTransport(CollectiveTransport):
             # Aliases, because torch's low-precision hooks assign to `.data`.
             kind = _HostGradient if whole.is_cpu else torch.Tensor
             grad, output = whole.detach().as_subclass(kind), mean.detach().as_subclass(kind)
-            self._hook(self._state, *((grad, output) if self._sharded else (grad,)))
+            with _torch.with_torch_function():
+                self._hook(self._state, *((grad, output) if self._sharded else (grad,)))
             mean.copy_(output if self._sharded else grad)
 
         self._launch(Lane.REDUCE, self.streams.record(), action, call_hook)

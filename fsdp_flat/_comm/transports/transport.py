@@ -1,8 +1,10 @@
 """The interface by which shards and gradients travel, and the steps that transports share."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -29,6 +31,9 @@ class Shard:
     offloaded: bool
     #: Whole flat parameters, by dtype, that can be read where they lie.
     resident: dict[torch.dtype, "Gather"] = field(default_factory=dict)
+    #: By dtype, a weak reference to a gathered copy that the program still points into. Later
+    #: gathers go there, so that a kept view of a weight stays up to date, as in a plain model.
+    viewed: dict[torch.dtype, Callable[[], Any]] = field(default_factory=dict)
 
 
 class Gather:
@@ -53,9 +58,17 @@ class _Pooled(Gather):
 
     pooled = True
 
-    def __init__(self, buffer: Buffer, dtype: torch.dtype, pool: Pool, pending: Pending, unit: str) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,
+        dtype: torch.dtype,
+        pool: Pool,
+        pending: Pending,
+        unit: str,
+        shard: Shard | None = None,
+    ) -> None:
         super().__init__(buffer, dtype)
-        self._pool, self._unit = pool, unit
+        self._pool, self._unit, self._shard = pool, unit, shard
         self._pending: Pending | None = pending
 
     def wait(self) -> Buffer:
@@ -67,7 +80,12 @@ class _Pooled(Gather):
 
     def release(self) -> None:
         # Even a gather that nothing used is waited for: it reads the shard, which may change next.
-        self._pool.give(self.wait(), self._pool.streams.record())
+        buffer, shard = self.wait(), self._shard
+        if shard is not None and self.dtype in shard.viewed:
+            return  # the memory is the program's
+        if shard is not None and buffer.outside_users():
+            shard.viewed[self.dtype] = weakref.ref(buffer.owner)
+        self._pool.give(buffer, self._pool.streams.record())
 
 
 class Transport:
@@ -151,13 +169,22 @@ class Transport:
         """Start to assemble the whole flat parameter in `dtype`."""
         cut, streams = shard.cut, self.streams
         lane = Lane.UPLOAD if shard.offloaded else Lane.GATHER
-        buffer = self.pool.take(cut.whole.numel * dtype.itemsize, lane)
+        buffer = self._viewed(shard, dtype, lane) or self.pool.take(cut.whole.numel * dtype.itemsize, lane)
         with streams.on(lane):
             buffer.flat(dtype, cut.own.numel, cut.before.numel).copy_(shard.local, non_blocking=True)
         uploaded = streams.record(lane) if shard.offloaded else None
         self._last_upload = uploaded or self._last_upload
         pending = self._all_gather(buffer, cut.own.numel * dtype.itemsize, uploaded, f"gathered {unit}")
-        return _Pooled(buffer, dtype, self.pool, pending, unit)
+        return _Pooled(buffer, dtype, self.pool, pending, unit, shard)
+
+    def _viewed(self, shard: Shard, dtype: torch.dtype, lane: Lane) -> Buffer | None:
+        if dtype not in shard.viewed:
+            return None
+        if (owner := shard.viewed[dtype]()) is None:
+            del shard.viewed[dtype]
+            return None
+        self.streams.wait(self.streams.record(), lane)  # the compute stream may be reading the view
+        return Buffer.over(owner)
 
     @contextlib.contextmanager
     def assemble(

@@ -10,6 +10,7 @@ import io
 import os
 import pickle
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +82,7 @@ def save_checkpoint(
         check_whole(names.handles, "save_checkpoint()")
         check_keep(keep)
         target = commit.Folder(storage_at(folder))
+    _check_same_names(names)
     state, to_check = _state(names, group, model, optimizer, extra)
     with together([group], "checked what it gave to save_checkpoint()"):
         for what, value in to_check.items():
@@ -101,6 +103,25 @@ def save_checkpoint(
     pending._task = Task(functools.partial(pending._write_and_commit, part))
     _PENDING[group] = pending
     return pending
+
+
+def _check_same_names(names: Names) -> None:
+    """Ranks that ignore different modules may have different names for the pieces of one parameter."""
+    by_group: dict[Group, list[str]] = {}
+    for name in names.originals:
+        if place := names.place(name):
+            for group in place.handle.topology.groups:
+                by_group.setdefault(group, []).append(name)
+    differ = [
+        len(group.channel.agree("named its parameters", value=zlib.crc32(" ".join(each).encode())).values) > 1
+        for group, each in by_group.items()
+    ]
+    with together([group_of(names)], "compared the names of its parameters"):
+        if any(differ):
+            raise ValueError(
+                "The ranks have different names for one sharded parameter, so the checkpoint could not be "
+                "loaded. Give the modules that they ignore names that do not shift the others'."
+            )
 
 
 class PendingSave:

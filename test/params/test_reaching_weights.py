@@ -3,10 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from common import WIDTH, Block, Net, batch, loss, net_of, seeded, shard, whole_grads
-from holding import STEPS, Holding, train_and_predict
+from common import WIDTH, Block, Net, batch, loss, net_of, whole_grads
+from holding import Holding, train_and_predict
 from replica import FLAT, ORIG, assert_refused, backward, for_each_setting, same_script, train
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_flat import MixedPrecision, ShardedError, ShardingStrategy
@@ -50,12 +49,35 @@ def test_statistic_over_all_parameters(first_call):
     def make():
         return Holding(lambda self, x: self.calls >= first_call and sum(p.norm() for p in self.parameters()))
 
-    def check(_, model):
-        with pytest.raises(ShardedError, match=r"flat parameter of `blocks.0`.*use_orig_params=True"):
-            train_and_predict(model)
+    same_script(train_and_predict, make)
 
-    same_script(train_and_predict, make, modes=ORIG)
-    for_each_setting(check, make, FLAT, ["shm"])
+
+@distributed
+def test_parameters_picked_by_name():
+    def extra(self, x):
+        return sum(p.abs().mean() for name, p in self.named_parameters() if name.endswith("up.weight"))
+
+    same_script(train_and_predict, lambda: Holding(extra))
+
+
+@distributed
+def test_flat_parameter_in_a_forward():
+    def misuse(model):
+        flat = model.blocks[0]._flat_param
+        with model.stem.register_forward_pre_hook(lambda _, args: args[0] * flat.norm()):
+            loss(model)
+
+    assert_refused(misuse, ShardedError, r"flat parameter of `blocks.0`.*use_orig_params=True", FLAT)
+
+
+@distributed
+def test_parameters_as_keys():
+    def make():
+        net = Holding(lambda self, x: self.factors[self.stem.weight] * self.factors[self.blocks[1].up.weight])
+        net.factors = dict(zip(net.pair, (2.0, 3.0), strict=True))
+        return net
+
+    same_script(train_and_predict, make)
 
 
 @distributed
@@ -79,25 +101,16 @@ def test_method_that_updates_flat_parameters():
     same_script(lambda model: (train(model), model.clamp()), Clamping, modes=FLAT, transports=["shm"])
 
 
-@distributed
-def test_pieces_are_plain_parameters_unless_a_forward_uses_them():
-    seen = []
-    net = seeded()
-    net.head.register_forward_hook(lambda *_: seen.append(type(piece)))
-    piece, model = net.stem.weight, shard(net, use_orig_params=True)
-    train(model, lambda model, step: (backward(model, step), seen.append(type(piece))), STEPS)
-    assert [kind is nn.Parameter for kind in seen] == [False, True] * 2 + [True] * 4
-
-
 class _Scale(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x, weight)
         return x * weight
 
     @staticmethod
     def backward(ctx, grad):
-        return None, (grad * ctx.saved_tensors[0]).sum(0)
+        x, weight = ctx.saved_tensors
+        return grad * weight, (grad * x).sum(0)
 
 
 class _CastingScale(_Scale):
@@ -106,35 +119,31 @@ class _CastingScale(_Scale):
 
 class _ScaleWithoutContext(_Scale):
     forward = staticmethod(lambda x, weight: x * weight)
-    setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(inputs[0]))
+    setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(*inputs))
 
 
 class _RebindingScale(_Scale):
     @staticmethod
     def forward(ctx, *args):
         args = list(args)
-        ctx.save_for_backward(args[0])
+        ctx.save_for_backward(*args)
         return args.pop() * args[0]
 
 
 @pytest.mark.parametrize("function", [_Scale, _CastingScale, _ScaleWithoutContext, _RebindingScale])
 @distributed
 def test_sharded_parameter_as_an_argument_of_a_function(function):
-    def misuse(model):
-        def scale(_, args):
-            return function.apply(args[0], model.blocks[0].norm.weight)
+    def inside(self, x):
+        return function.apply(x, self.blocks[0].norm.weight) + function.apply(x, self.blocks[2].down.bias)
 
-        with model.stem.register_forward_pre_hook(scale):
-            with torch.no_grad():
-                model(batch())
-            backward(model, 0)
+    def after_the_forward(model, step):
+        hidden = model.blocks[1](batch(step=step))
+        function.apply(hidden, model.blocks[1].norm.weight).square().mean().backward()
 
-    def cured(self, x):
-        weight = self.blocks[0].norm.weight
-        return function.apply(x, weight.view_as(weight))
-
-    assert_refused(misuse, ShardedError, "`blocks.0.norm.weight` was passed to an autograd.Function")
-    same_script(train_and_predict, lambda: Holding(cured), transports=["p2p"])
+    same_script(train_and_predict, lambda: Holding(inside))
+    same_script(lambda model: train(model, after_the_forward))
+    options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "transports": ["auto"]}
+    same_script(train_and_predict, lambda: Holding(inside), **options)
 
 
 @pytest.mark.parametrize(
@@ -182,6 +191,17 @@ class HandingOn(Block):
 @distributed
 def test_kept_view_shows_the_weights_of_the_moment(kind):
     same_script(lambda model: train(model, steps=5), lambda: net_of(kind))
+
+
+@distributed
+def test_view_that_is_kept_elsewhere_and_read_before_its_unit_runs():
+    def make():
+        kept = []
+        net = Holding(lambda self, x: kept[0] if kept else 0)
+        net.blocks[2].down.register_forward_hook(lambda layer, *_: kept.append(layer.weight.detach()[:, 0]))
+        return net
+
+    same_script(lambda model: train(model, steps=5), make)
 
 
 @distributed

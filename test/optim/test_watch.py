@@ -1,4 +1,4 @@
-"""An optimizer is judged by what it does, not by its name, and the trial leaves no trace."""
+"""An optimizer is judged by what it does, not by its name, in every step, and judging it leaves no trace."""
 
 import itertools
 import random
@@ -21,11 +21,11 @@ class Custom(torch.optim.Optimizer):
 
     def __init__(self, params, direction, lr=0.05):
         super().__init__(params, {"lr": lr})
-        self._direction, self.norms, self.rate = direction, [], 1.0
+        self._direction, self.rate = direction, 1.0
 
     @property
     def params(self):
-        return [param for group in self.param_groups for param in group["params"]]
+        return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
 
     @torch.no_grad()
     def step(self):
@@ -81,7 +81,12 @@ def test_statistics_and_shapes_are_refused(direction):
     def misuse(model):
         train(model, optimizer=Custom(model.parameters(), direction, lr=0.0))  # as a warm-up begins
 
-    assert_refused(misuse, RuntimeError, "Custom needs whole tensors: in a trial", transports=["shm"])
+    assert_refused(
+        misuse,
+        RuntimeError,
+        "Custom needs whole tensors: it took .*No weight has changed",
+        transports=["shm"],
+    )
 
 
 @distributed
@@ -89,34 +94,59 @@ def test_wherever_the_optimizer_stands():
     _, model = pair(use_orig_params=True)
     with refused(model, RuntimeError, "Wrapping needs whole tensors"):
         train(model, optimizer=Wrapping(Custom(model.parameters(), trust_ratio)))
+    optimizer = Custom(model.parameters(), trust_ratio)
+    early = step_in_backward(model, optimizer)
     with refused(model, RuntimeError, "Custom needs whole tensors"):
-        step_in_backward(model, Custom(model.parameters(), trust_ratio))
+        train(model, optimizer=optimizer)
+    early.remove()
     with refused(model, RuntimeError, "ZeroRedundancyOptimizer needs whole tensors"):
         train(model, optimizer=ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1))
 
 
-def logs_a_norm(optimizer, param):
-    optimizer.norms.append(param.grad.norm().item())
-    return param.grad.sign()
+def late(optimizer, param):
+    return param.grad / param.grad.norm() if optimizer.rate > 1 else param.grad
 
 
-def shares_its_norm(_, param):
-    square = param.grad.square().sum()
-    if hasattr(param, "_fsdp_flattened"):
-        dist.all_reduce(square)
-    return param.grad / square.sqrt()
+def of_large_tensors(_, param):
+    return param.grad / param.grad.norm() if param.numel() > 45 else param.grad
+
+
+@distributed
+def test_statistics_that_come_late_or_only_for_large_tensors():
+    def misuse(model):
+        optimizer = Custom(model.parameters(), late, lr=0.0)
+        train(model, optimizer=optimizer, steps=12)
+        optimizer.rate = 2
+        train(model, optimizer=optimizer, steps=1)
+
+    assert_refused(misuse, RuntimeError, "Custom needs whole tensors: it took `norm`", transports=["shm"])
+    assert_refused(
+        lambda model: train(model, optimizer=Custom(model.parameters(), of_large_tensors)),
+        RuntimeError,
+        "it took `norm` of a piece of `stem.weight`",  # which has 49 elements in all, and 44 or 5 on a rank
+        ORIG,
+    )
+
+
+def shares_its_total(optimizer, param):
+    if param is optimizer.params[0]:
+        total = sum(each.grad.square().sum() for each in optimizer.params)
+        if hasattr(param, "_fsdp_flattened"):
+            dist.all_reduce(total)
+        optimizer.total = total
+    return param.grad / optimizer.total.sqrt()
 
 
 def clips_through_torch(optimizer, param):
-    torch.nn.utils.clip_grad_norm_(optimizer.params, 0.1)
+    if param is optimizer.params[0]:
+        torch.nn.utils.clip_grad_norm_(optimizer.params, 0.1)
     return param.grad.clone()
 
 
 @pytest.mark.parametrize(
     ("build", "modes"),
     [
-        pytest.param(lambda params: Custom(params, logs_a_norm), BOTH, id="logs"),
-        pytest.param(lambda params: Custom(params, shares_its_norm), ORIG, id="all_reduces"),
+        pytest.param(lambda params: Custom(params, shares_its_total), BOTH, id="all_reduces"),
         pytest.param(lambda params: Custom(params, clips_through_torch), BOTH, id="clips"),
         pytest.param(lambda params: Wrapping(torch.optim.Adagrad(params, eps=1e-3)), BOTH, id="wraps"),
         pytest.param(
@@ -134,13 +164,16 @@ def test_those_that_fit_train_as_on_the_plain_model(build, modes):
         steps = []
         optimizer.register_step_post_hook(lambda *_: steps.append(1))
         train(model, optimizer=optimizer)
-        return steps, len(getattr(optimizer, "norms", ())) / len(list(model.parameters()))
+        assert {type(value) for state in optimizer.state.values() for value in state.values()} <= {
+            torch.Tensor
+        }
+        return steps
 
     same_script(script, modes=modes, transports=["shm"])
 
 
 @distributed
-def test_the_trial_draws_no_random_numbers():
+def test_judging_draws_no_random_numbers():
     def states(accepts_shards):
         _, model = pair()
         random.seed(0)
@@ -164,7 +197,6 @@ def test_a_compiled_step_stays_compiled():
         return graph
 
     halved = torch.compile(lambda grad: grad / 2, backend=backend, fullgraph=True, dynamic=True)
-    warnings.filterwarnings("error", ".*could not be tried")
     plain, model = pair()
     train(plain, optimizer=Custom(plain.parameters(), lambda _, param: param.grad / 2))
     optimizer = Custom(model.parameters(), lambda _, param: halved(param.grad))
@@ -176,35 +208,19 @@ def test_a_compiled_step_stays_compiled():
 
 
 @distributed
-def test_one_that_cannot_be_tried_gets_a_warning_and_no_harm():
-    def with_a_generator(model):
-        optimizer = Custom(model.parameters(), lambda self, param: param.grad / next(self.schedule))
-        optimizer.schedule = (1 + index // len(optimizer.params) for index in itertools.count())
-        return optimizer
+def test_one_that_holds_a_generator_or_the_model():
+    def script(model):
+        schedule = (1 + step for step in itertools.count())
 
-    def with_a_closure(model):
-        def direction(_, param):
-            next(model.parameters()).mul_(1.0)
-            return param.grad
+        class Zeroing(Custom):
+            def step(self):
+                self.rate = next(schedule)
+                super().step()
+                model.zero_grad()
 
-        return Custom(model.parameters(), direction)
+        train(model, optimizer=Zeroing(model.parameters(), lambda self, param: param.grad / self.rate))
 
-    class Zeroing(Custom):
-        def step(self):
-            super().step()
-            self.model.zero_grad()
-
-    def with_the_model(model):
-        optimizer = Zeroing(model.parameters(), lambda _, param: param.grad)
-        optimizer.model = model
-        return optimizer
-
-    for build in with_a_generator, with_a_closure, with_the_model:
-        plain, model = pair(use_orig_params=True)
-        train(plain, optimizer=build(plain))
-        with pytest.warns(UserWarning, match="could not be tried.*accepts_shards"):
-            train(model, optimizer=build(model))
-        assert_same_params(model, plain)
+    same_script(script, transports=["shm"])
 
 
 @distributed

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base import _torch
 from .bindings import Bindings
 from .tensor_parallel import Block, is_dtensor, local_of
 
 
-class DressedBindings(Bindings):
+class DTensorBindings(Bindings):
     """Shows blocks as `DTensor`s. To the rest of the package they remain plain tensors."""
 
     def __init__(
@@ -20,13 +21,14 @@ class DressedBindings(Bindings):
         self._blocks: list[Block | None] = blocks
         self._plain: Sequence[torch.Tensor] = ()
         self._versions: list[int] = []
+        self.splits_weights = True
 
     def show(self, tensors: Sequence[torch.Tensor], to_compute: bool = False) -> None:
         # Backward binds weights too, for checkpoints to compute with.
-        with torch.inference_mode(False), torch.enable_grad():
-            dressed = [_dressed(*each, to_compute) for each in zip(self._blocks, tensors, strict=True)]
-        super().show(dressed, to_compute)
-        self._plain, self._versions = tensors, [each._version for each in dressed]
+        with _torch.inference_mode(False), torch.enable_grad():
+            dtensor = [_as_dtensor(*each, to_compute) for each in zip(self._blocks, tensors, strict=True)]
+        super().show(dtensor, to_compute)
+        self._plain, self._versions = tensors, [each._version for each in dtensor]
 
     def rest(self) -> None:
         super().rest()
@@ -40,28 +42,28 @@ class DressedBindings(Bindings):
     def current(self) -> list[torch.Tensor | None]:
         found = super().current()
         for index, plain in enumerate(self._plain):
-            if is_dtensor(dressed := found[index]):
+            if is_dtensor(dtensor := found[index]):
                 found[index] = (
-                    plain if local_of(dressed).data_ptr() == plain.data_ptr() else local_of(dressed)
+                    plain if local_of(dtensor).data_ptr() == plain.data_ptr() else local_of(dtensor)
                 )
-                if type(plain) is nn.Parameter and dressed.is_leaf:  # type: ignore[union-attr]
-                    _carry(dressed, plain)
+                if type(plain) is nn.Parameter and dtensor.is_leaf:  # type: ignore[union-attr]
+                    _carry(dtensor, plain)
         return found
 
 
-def _dressed(block: Block | None, tensor: torch.Tensor, to_compute: bool) -> torch.Tensor:
+def _as_dtensor(block: Block | None, tensor: torch.Tensor, to_compute: bool) -> torch.Tensor:
     if block is None:
         return tensor
     if to_compute or not tensor.is_leaf:
-        return block.dress(tensor)
-    param = nn.Parameter(block.dress(tensor.detach()), tensor.requires_grad)  # of a summon
+        return block.as_dtensor(tensor)
+    param = nn.Parameter(block.as_dtensor(tensor.detach()), tensor.requires_grad)  # of a summon
     if tensor.grad is not None and tensor.grad.shape == tensor.shape:
-        param.grad = block.dress(tensor.grad.to(tensor.dtype))
+        param.grad = block.as_dtensor(tensor.grad.to(tensor.dtype))
     return param
 
 
-def _carry(dressed: Any, plain: torch.Tensor) -> None:
+def _carry(dtensor: Any, plain: torch.Tensor) -> None:
     """What was done to a summoned `DTensor`, apart from its values."""
-    plain.requires_grad_(dressed.requires_grad)
-    if dressed.grad is not None or plain.grad is None or plain.grad.shape == plain.shape:
-        plain.grad = local_of(dressed.grad)
+    plain.requires_grad_(dtensor.requires_grad)
+    if dtensor.grad is not None or plain.grad is None or plain.grad.shape == plain.shape:
+        plain.grad = local_of(dtensor.grad)

@@ -28,7 +28,7 @@ def private_mib():
 @distributed
 def test_a_forward_frees_the_gradients_of_a_large_model(limit, set_to_none, freed):
     ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD: the heap itself gives nothing back
-    with mock.patch.object(gradient, "HOST_SHED_BYTES", limit * MIB):
+    with mock.patch.object(gradient, "HOST_RELEASE_BYTES", limit * MIB):
         layers = (nn.Linear(2048, 2048, bias=False) for _ in range(4))
         model = FSDP(nn.Sequential(*map(FSDP, layers)))
     for _ in range(4):
@@ -54,8 +54,8 @@ def test_mapping_empties_the_holes_of_the_heap():
 @pytest.mark.parametrize("use_orig_params", [False, True])
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @distributed(world_size=3)
-def test_training_with_shed_gradients_matches_the_plain_model(transport, use_orig_params):
-    with mock.patch.multiple(gradient, SHED_BYTES=0, HOST_SHED_BYTES=0):
+def test_training_with_released_gradients_matches_the_plain_model(transport, use_orig_params):
+    with mock.patch.multiple(gradient, RELEASE_BYTES=0, HOST_RELEASE_BYTES=0):
         plain, model = pair(transport=transport, use_orig_params=use_orig_params)
     kept = []
 
@@ -66,7 +66,7 @@ def test_training_with_shed_gradients_matches_the_plain_model(transport, use_ori
         average(each)
         backward(each, step + 2)
         if each is model and step % 2:
-            kept.extend((param.grad, param.grad.clone()) for param in each.parameters())
+            kept.extend((p.grad, p.grad.clone()) for p in each.parameters() if p.numel())
 
     with mock.patch.object(pages.MAPPER, "map", wraps=pages.MAPPER.map) as mapped:
         for each in plain, model:
