@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROW_BYTES = 2048
 _BATCH_BYTES = 2**19  # summed at a time, to bound the memory for running sums
 
 
-def checksum(params: list[nn.Parameter]) -> int:
-    return hash(tuple(int(each) for part in _fletcher(params) for each in part))
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    return hash(tuple(int(each) for part in _fletcher(tensors) for each in part))
 
 
 def sums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

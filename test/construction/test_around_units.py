@@ -21,7 +21,7 @@ from torch import nn
 
 from fsdp_flat import FullyShardedDataParallel as FSDP
 from fsdp_flat import MixedPrecision, load_checkpoint, save_checkpoint
-from fsdp_flat.testing import distributed
+from fsdp_flat.testing import distributed, run
 
 
 def train(plain, model, steps=2):
@@ -133,6 +133,28 @@ def test_a_module_whose_weights_all_lie_in_inner_units_may_get_another_root():
     for model in FSDP(module), first:
         backward_both(plain, model)
         assert_same_grads(model, plain)
+
+
+@both_modes
+def test_units_on_subgroups_are_saved_only_if_they_agree(use_orig_params, tmp_path):
+    def body():
+        pair, _ = dist.new_subgroups(2)
+        expert = FSDP(seeded(lambda: nn.Linear(WIDTH, WIDTH)), pair, use_orig_params=use_orig_params)
+        model = FSDP(nn.Sequential(seeded(), expert), use_orig_params=use_orig_params)
+        save_checkpoint(tmp_path / "all", model)
+        with torch.no_grad():
+            for param in expert.parameters():
+                param.add_(dist.get_rank() // 2)
+        with pytest.raises(NotImplementedError, match=r"different values of `1\.weight`"):
+            save_checkpoint(tmp_path / "all", model)
+        wanted, own = expert.state_dict(), tmp_path / f"pair{dist.get_rank() // 2}"
+        save_checkpoint(own, expert)
+        load_checkpoint(tmp_path / "all", model)
+        torch.testing.assert_close(expert.state_dict(), seeded(lambda: nn.Linear(WIDTH, WIDTH)).state_dict())
+        load_checkpoint(own, expert)
+        torch.testing.assert_close(expert.state_dict(), wanted)
+
+    run(body, 4)
 
 
 def with_own_layers(rank, width=WIDTH):

@@ -7,6 +7,7 @@ rank works alone, and that stretch is what `wait=False` moves to a thread.
 import contextlib
 import functools
 import io
+import math
 import os
 import pickle
 import weakref
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from ..._base.checksum import checksum
 from ..._base.collector import collector_paused
 from ..._comm import Group, own_rank
 from ..._comm.outcomes import together
@@ -83,6 +85,7 @@ def save_checkpoint(
         check_keep(keep)
         target = commit.Folder(storage_at(folder))
     _check_same_names(names)
+    _check_copies_agree(names, group)
     state, to_check = _state(names, group, model, optimizer, extra)
     with together([group], "checked what it gave to save_checkpoint()"):
         for what, value in to_check.items():
@@ -122,6 +125,23 @@ def _check_same_names(names: Names) -> None:
                 "The ranks have different names for one sharded parameter, so the checkpoint could not be "
                 "loaded. Give the modules that they ignore names that do not shift the others'."
             )
+
+
+def _check_copies_agree(names: Names, group: Group) -> None:
+    """Of a unit that lies on several subgroups under one name, as experts may, only one copy is written."""
+    mine = tuple(
+        ((tuple(names.of(handle.params[0])), handle.cut.rank), checksum([handle.shard.local]))
+        for handle in names.handles
+        if math.prod(each.size for each in handle.topology.groups) < group.size
+    )
+    found: dict[Any, int] = {}
+    for theirs in group.channel.agree("compared its units on subgroups", value=mine).values:
+        for shard, values in theirs:
+            if found.setdefault(shard, values) != values:
+                raise NotImplementedError(
+                    f"Subgroups of the ranks hold different values of `{shard[0][0]}`, and a checkpoint has "
+                    "one for each name. Save each subgroup's units to a folder of their own."
+                )
 
 
 class PendingSave:
