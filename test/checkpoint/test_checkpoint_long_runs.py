@@ -1,6 +1,7 @@
 """Saving in the background, and on a signal."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,8 +15,11 @@ import torch.distributed as dist
 from checkpointing import adamw, assert_same_snapshot, fresh, snapshot, train, trained
 from common import MixedNet, Net, loss
 from stamps import Stamped, before_each_step, fails
+from torch.utils.data import DataLoader
 
 from fsdp_flat import ShardingStrategy, load_checkpoint, save_checkpoint, save_on_signal
+from fsdp_flat.checkpoint.folder.commit import Folder
+from fsdp_flat.checkpoint.folder.storage import storage_at
 from fsdp_flat.testing import distributed, run
 
 
@@ -168,6 +172,56 @@ def test_a_signal_that_no_save_answers_is_not_swallowed(tmp_path):
     assert heard == [signal.SIGUSR1]
     with pytest.raises(ValueError, match="keep"), save_on_signal(tmp_path, model, keep=0):
         pass
+
+
+@pytest.mark.parametrize("how", ["group", "group, workers made earlier", "every process"])
+@distributed
+def test_a_signal_that_is_also_sent_to_a_loaders_workers(how, tmp_path):
+    def send():
+        """From another process, as a worker ends quietly if its parent is the sender."""
+        workers = multiprocessing.active_children()
+        pids = [os.getpid(), *(each.pid for each in workers)] if how == "every process" else [-os.getpid()]
+        subprocess.run(
+            ["sh", "-c", f"kill -15 {' '.join(map(str, pids))}"], start_new_session=True, check=True
+        )
+        time.sleep(0.3)
+
+    if os.getpgrp() != os.getpid():
+        os.setpgrp()  # as under torchrun
+    multiprocessing.current_process().daemon = False
+    model, loader = Stamped().model, DataLoader(range(99), num_workers=1, multiprocessing_context="fork")
+    batches = iter(loader) if "earlier" in how else None
+    with save_on_signal(tmp_path, model) as saved:
+        batches = batches or iter(loader)
+        next(batches)
+        handler = signal.getsignal(signal.SIGCHLD)
+        send()
+        if how != "every process":
+            assert len(list(batches)) == 98
+        assert saved(1) and signal.getsignal(signal.SIGCHLD) is handler
+    assert load_checkpoint(tmp_path, model) == 1
+
+
+@distributed(world_size=1)
+def test_nested_blocks_all_save_and_lose_no_other_save(tmp_path):
+    model, heard = Stamped(), []
+    signal.signal(
+        signal.SIGUSR1, lambda *_: heard.append(Folder(storage_at(tmp_path / "b")).choose(0).number)
+    )
+    signal.signal(signal.SIGCHLD, print)
+    for number in 1, 2:
+        model.save(tmp_path / "a", number, keep=5)
+    with (
+        before_each_step(lambda *_: in_background() and time.sleep(0.01)),
+        save_on_signal(tmp_path / "a", model.model) as outer,
+        save_on_signal(tmp_path / "b", model.model) as inner,
+    ):
+        signal.raise_signal(signal.SIGUSR1)
+        assert outer(2) and inner(2) and not outer() and not inner()
+        model.save(tmp_path / "b", 3, wait=False)
+        signal.raise_signal(signal.SIGUSR1)
+    assert heard == [2]  # the save in the background was whole by then
+    assert model.load(tmp_path / "a", earlier=2) == 1 and signal.getsignal(signal.SIGCHLD) is print
 
 
 @pytest.mark.parametrize("during", ["forward", "backward", "step", "save"])

@@ -42,7 +42,8 @@ class Task:
             self._ended.set()
 
 
-def _join_all() -> None:
+def join_all() -> None:
+    """Wait for this rank's threads. It needs no other rank."""
     for task in list(_TASKS):
         task.join()
 
@@ -57,6 +58,6 @@ def _exit_if_any_failed() -> None:
 
 # fsspec's clients use thread pools, which refuse work once their own hook of this kind has run. Hooks run
 # last to first, and all of them before Python joins threads or turns to `atexit`.
-threading._register_atexit(_join_all)  # type: ignore[attr-defined]
+threading._register_atexit(join_all)  # type: ignore[attr-defined]
 atexit.register(_exit_if_any_failed)
 os.register_at_fork(after_in_child=_TASKS.clear)

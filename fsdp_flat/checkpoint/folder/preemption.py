@@ -1,9 +1,12 @@
 """`save_on_signal`: a signal to any rank becomes a save by all, between two steps."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.util import register_after_fork
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +15,7 @@ from torch.optim import Optimizer
 
 from ..._comm import any_rank
 from ..._runtime.operations import operation
+from .background import join_all
 from .contents import checked_names, group_of
 from .saving import check_keep, finish_pending, save_checkpoint
 from .storage import storage_at
@@ -23,7 +27,7 @@ def save_on_signal(
     model: nn.Module,
     optimizer: Optimizer | None = None,
     *,
-    keep: int = 1,
+    keep: int | None = None,
     signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
     process_group: dist.ProcessGroup | None = None,
 ) -> Iterator[Callable[..., bool]]:
@@ -41,10 +45,11 @@ def save_on_signal(
     A signal that comes after the last step is passed on to the earlier handler when the block ends.
 
     Args:
+        keep: As in `save_checkpoint`. By default it removes no checkpoint, and leaves that to the next save.
         process_group: The ranks that stop together. By default all do, so also all stages of a pipeline.
     """
     # Mistakes should show now, and not when there are seconds left to save.
-    check_keep(keep)
+    check_keep(keep := sys.maxsize if keep is None else keep)
     storage_at(folder)
     group = group_of(checked_names(model, optimizer))
     pid, received, just_saved = os.getpid(), [], False
@@ -53,6 +58,12 @@ def save_on_signal(
     def note(number: int, frame: Any) -> None:
         if os.getpid() == pid:
             received.append(number)
+            if getattr(earlier.get(number), "__code__", None) is note.__code__:  # of a block around this one
+                earlier[number](number, frame)
+            # If it has ended a DataLoader's workers too, torch's handler would raise within the step.
+            if callable(watch := signal.getsignal(signal.SIGCHLD)) and watch is not _ignore:
+                earlier[signal.SIGCHLD] = watch
+                signal.signal(signal.SIGCHLD, _ignore)
         else:  # a forked worker, whose parent may be trying to end it
             signal.signal(number, earlier[number])
             signal.raise_signal(number)
@@ -72,15 +83,33 @@ def save_on_signal(
         if is_asked():
             save_checkpoint(folder, model, optimizer, extra, keep=keep)
             received.clear()  # also those that came meanwhile, as the state is the same
+            if signal.SIGCHLD in earlier:
+                signal.signal(signal.SIGCHLD, earlier.pop(signal.SIGCHLD))
             just_saved = True
         return just_saved
 
     try:
         for number in dict.fromkeys(signals):
             earlier[number] = signal.signal(number, note) or signal.SIG_DFL  # None if it is not Python's
+        for child in multiprocessing.active_children():
+            _shelter(child)
+        # It cannot be taken back, but `earlier` is empty after the block.
+        register_after_fork(note, lambda _: _shelter(multiprocessing.current_process()) if earlier else None)
         yield saved
+        join_all()  # while a signal cannot yet end the process
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        while earlier:
+            signal.signal(*earlier.popitem())
     if received and not just_saved:
         signal.raise_signal(received[0])
+
+
+def _ignore(number: int, frame: Any) -> None:
+    """`SIG_IGN` for SIGCHLD would also discard the children's exit statuses."""
+
+
+def _shelter(worker: Any) -> None:
+    """torchrun signals a rank's whole Unix process group, so take a DataLoader's worker out of that."""
+    if worker.daemon:
+        with contextlib.suppress(OSError):  # it has ended, or was spawned and not forked
+            os.setpgid(worker.pid, 0)
