@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import logging.handlers
 import os
@@ -131,6 +132,29 @@ def test_ctrl_c_where_ranks_pass_messages_on(transport):
 @distributed(world_size=4, env={"LOCAL_WORLD_SIZE": "2"})
 def test_ctrl_c_in_a_hybrid_mesh():
     assert_survives(*pair(lambda: Net(2), sharding_strategy=ShardingStrategy.HYBRID_SHARD), WORK["step"])
+
+
+@distributed
+def test_ctrl_c_at_each_collective_of_a_save(tmp_path):
+    def once(real):
+        def call(*args, **kwargs):
+            if stops:
+                raise stops.pop()
+            return real(*args, **kwargs)
+
+        return call
+
+    model = shard(seeded())
+    for victim, name in itertools.product([0, 1], ["gather", "scatter"]):
+        stops = [KeyboardInterrupt] * (dist.get_rank() == victim)
+        stop = once(getattr(dist, name))
+        with (
+            mock.patch.object(dist, name, stop),
+            mock.patch.object(dist.distributed_c10d, name, stop),  # which the collectives of objects call
+            pytest.raises((KeyboardInterrupt, OutOfStepError)),
+        ):
+            save_checkpoint(tmp_path, model)
+        again(lambda: save_checkpoint(tmp_path, model))
 
 
 @distributed

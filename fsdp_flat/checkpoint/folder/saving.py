@@ -7,6 +7,7 @@ rank works alone, and that stretch is what `wait=False` moves to a thread.
 import contextlib
 import functools
 import io
+import itertools
 import math
 import os
 import pickle
@@ -41,7 +42,7 @@ from .storage import storage_at
 
 if TYPE_CHECKING:
     from .commit import Folder, Save
-    from .writing import Part
+    from .writing import Offer, Part
 
 #: The save that each group has under way in the background.
 _PENDING: dict[Group, "PendingSave"] = {}
@@ -226,36 +227,45 @@ def check_keep(keep: int) -> None:
 
 def _begin(folder: "Folder", part: "Part", group: Group, whole_job: bool) -> "Save":
     """Make the subfolder, and leave in `part` only what this rank is to write."""
-    from .writing import share_out
+    from .commit import Save
 
-    made: list[Any] = [None]
+    if group.size > 1:
+        part.restrict(_share_of(part.offer(), group))
+    name = ""
     with together([group], "began save_checkpoint()"):
         if group.rank == 0:
             try:
-                made[0] = folder.begin(own_rank(), whole_job)
+                name = folder.begin(own_rank(), whole_job).name
             except FileExistsError:
                 raise
             except Exception as error:
                 raise RuntimeError(f"Cannot write {folder.storage.path()}: {error!r}.") from error
-    # The side channel would send each rank's long list of keys to every other rank.
-    offers: Any = None if group.rank else [None] * group.size
-    share: list[Any] = [None]
-    if group.size == 1:
-        share = share_out([part.offer()])
-    else:
-        ranks: Any = {"group": group.process_group}
-        try:
-            # Under NCCL objects travel on the current device. On the CPU this does nothing.
-            with torch.accelerator.device_index(group.device.index):
-                dist.broadcast_object_list(made, group_src=0, **ranks)
-                dist.gather_object(part.offer(), offers, group_dst=0, **ranks)
-                dist.scatter_object_list(share, offers and share_out(offers), group_src=0, **ranks)
-        except RuntimeError as error:
-            group.blame(error, "began save_checkpoint()")
-    part.restrict(share[0])
-    with _abandoned_on_failure(folder, made[0], group), together([group], "found the checkpoint's subfolder"):
-        folder.check_begun(made[0])
-    return made[0]
+    save = Save.named(group.channel.agree("named the checkpoint's subfolder", value=name).value_of(0))
+    with _abandoned_on_failure(folder, save, group), together([group], "found the checkpoint's subfolder"):
+        folder.check_begun(save)
+    return save
+
+
+def _share_of(offer: "Offer", group: Group) -> set[str]:
+    """The keys that this rank writes. The side channel would send each long offer to every other rank."""
+    from .writing import share_out
+
+    def row(data: bytes) -> torch.Tensor:
+        return torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8).to(group.device)
+
+    action, pickled = "shared out the writing of a checkpoint", pickle.dumps(offer)
+    length = max(group.channel.agree(action, value=len(pickled)).values)
+    mine = row(pickled)
+    rows = [] if group.rank else [row(b"") for _ in range(group.size)]
+    group.run(action, dist.gather, mine, gather_list=rows, group_dst=0)
+    offers = [pickle.loads(bytes(each.tolist())) for each in rows]
+    # The answer has a byte for each key of the offer.
+    rows = [
+        row(bytes(key in share for key in keys))
+        for keys, share in zip(offers, share_out(offers), strict=True)
+    ]
+    group.run(action, dist.scatter, mine, scatter_list=rows, group_src=0)
+    return set(itertools.compress(offer, mine.tolist()))
 
 
 @contextlib.contextmanager
