@@ -17,6 +17,7 @@ from stamps import WRITES, Stamped, before_each_step, fails
 from fsdp_flat import RankLostError
 from fsdp_flat.checkpoint.folder.commit import Folder
 from fsdp_flat.checkpoint.folder.index import Index
+from fsdp_flat.checkpoint.folder.inspecting import inspect
 from fsdp_flat.checkpoint.folder.reading import open_checkpoint
 from fsdp_flat.checkpoint.folder.storage import storage_at
 from fsdp_flat.checkpoint.folder.writing import Part
@@ -126,6 +127,17 @@ def test_a_first_save_that_is_killed_leaves_a_folder_to_start_afresh_in(tmp_path
     assert len(list(tmp_path.glob("shards-*"))) == 1
 
 
+@distributed(world_size=1)
+def test_an_old_copy_of_the_index_hides_no_later_save(tmp_path):
+    model = Stamped()
+    model.save(tmp_path, 1)
+    old = (tmp_path / ".metadata").read_bytes()
+    for number in 2, 3:
+        model.save(tmp_path, number, keep=3)
+    (tmp_path / ".metadata").write_bytes(old)  # as in a backup that `cp -r run/* backup` has refreshed
+    assert [model.load(tmp_path, earlier=earlier) for earlier in range(3)] == [3, 2, 1]
+
+
 @distributed
 def test_a_load_beside_a_save_gets_one_save_or_an_error(tmp_path):
     """Before each of rank 1's reads in turn, another job replaces the checkpoint."""
@@ -162,6 +174,26 @@ def test_a_job_that_is_overtaken_is_told_so(tmp_path):
     with before_each_step(hook, WRITES), fails("Another job has saved"):
         model.save(tmp_path, 1)
     assert number_in(str(tmp_path)) == 2 and len(list(tmp_path.glob("shards-*"))) == 1
+
+
+def test_inspect_beside_a_job_finds_no_damage(tmp_path, capsys):
+    def hook(method, name):
+        if name.endswith(".distcp") and not done:
+            done.append(name)
+            with before_each_step(check, ["remove"]):
+                job(str(tmp_path), 2, ranks=1)
+
+    def check(method, name):
+        assert (
+            name.startswith(new()) or name.endswith("index") or Folder(storage_at(tmp_path)).is_replaced(old)
+        )
+
+    new, done = lambda: max(each.name for each in tmp_path.glob("shards-*")), []
+    run(lambda: Stamped().save(tmp_path, 1), 1)
+    old = Folder(storage_at(tmp_path)).choose(0)
+    with before_each_step(hook, ["open"]):
+        assert inspect(str(tmp_path))
+    assert "by a later save" in capsys.readouterr().out
 
 
 # Jobs as threads, of which a seeded choice decides who takes the next step.

@@ -15,8 +15,9 @@ The protocol needs no lock and no rename, only that a small file appears all at 
 5. It removes lower saves, but for those to keep, each one's `index` first.
 
 So a save is removed only when a higher one is whole, and the highest whole save never is. Steps 3 to 5 may
-be repeated, or run on several ranks at once. A load takes the save that `.metadata` names. If that has been
-removed, because its job stopped within step 4, it takes the highest whole one.
+be repeated, or run on several ranks at once. A load takes the save that `.metadata` names. But a stop within
+step 4, or a copy of the folder with `*`, leaves an old `.metadata`. So a higher save that has ended step 5
+comes first, and so does any higher whole one if the named save has been removed.
 
 Importing this module imports `torch.distributed.checkpoint`, which is slow.
 """
@@ -74,9 +75,9 @@ class Folder:
         ]
         if latest is not None:
             named = Save.named(latest.save)
-            higher = [save for save, files in saves.items() if save > named and _INDEX in files]
-            removed = higher and named.number and _INDEX not in saves.get(named, ())
-            first = max(higher) if removed else named
+            whole = [save for save, files in saves.items() if _INDEX in files]
+            rivals = [save for save in whole if named not in whole or _UNFINISHED not in saves[save]]
+            first = max([named, *rivals]) if named.number else named
             return [first, *(save for save in finished if save < first)]
         return finished
 
@@ -105,6 +106,14 @@ class Folder:
 
     def unfinished(self) -> list[Save]:
         return [save for save, files in self._saves().items() if _UNFINISHED in files and _INDEX not in files]
+
+    def is_replaced(self, save: Save) -> bool:
+        """Whether step 5 of a higher save has removed it, or has begun to."""
+        if _INDEX in self.storage.list(save.name):
+            return False
+        higher = [files for each, files in self._saves().items() if each > save]
+        tidying = any(files >= {_INDEX, _UNFINISHED} for files in higher)
+        return tidying or bool(higher and not any(map(_DATA.fullmatch, self.storage.list(save.name))))
 
     def check_untouched(self) -> None:
         """Raise unless nothing here is, or was part of, a checkpoint."""

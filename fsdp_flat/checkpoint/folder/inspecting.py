@@ -22,8 +22,11 @@ def inspect(run: str, *, keys: bool = False) -> bool:
         try:
             _show(folder, save, keys)
         except (RuntimeError, ValueError) as error:
-            _row("DAMAGED", error)
-            all_whole = False
+            if folder.is_replaced(save):
+                _row("removed", "by a later save, so it is not checked")
+            else:
+                _row("DAMAGED", error)
+                all_whole = False
     for save in folder.unfinished():
         print(f"{folder.storage.path(save.name)} (unfinished: running, or left for the next save to remove)")
     return all_whole
