@@ -1,5 +1,7 @@
 """`python -m fsdp_flat export` and `inspect`."""
 
+import contextlib
+import io
 import json
 import shutil
 from pathlib import Path
@@ -9,6 +11,7 @@ import torch
 import torch.distributed as dist
 from checkpointing import adamw
 from hugging_face import VOCABULARY, auto_class, gpt2, llama, lm_loss, t5, tokens
+from peft import LoraConfig
 from safetensors.torch import load_file
 from stamps import Stamped
 from torch import nn
@@ -40,6 +43,16 @@ def tied_by_hand():
     model = llama(tie_word_embeddings=False)
     model.lm_head.weight = model.model.embed_tokens.weight
     return model
+
+
+@distributed(world_size=1)
+def test_mixed_dtypes_load_unrounded(tmp_path):
+    model = llama().bfloat16()
+    model.model.norm.weight.data = torch.rand(model.model.norm.weight.shape)
+    want = {key: value.float().clone() for key, value in model.state_dict().items()}
+    save_checkpoint(tmp_path / "run", FSDP(model, use_orig_params=True))
+    command("export", tmp_path / "run", tmp_path / "out")
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), want, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("make", [gpt2, t5, mixtral, tied_by_hand])
@@ -82,6 +95,23 @@ def test_a_submodule_with_a_given_config_and_dtype(tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_close(loaded.state_dict(), want, rtol=0, atol=0)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    (tmp_path / "out" / "model.safetensors").unlink()
+    with pytest.raises(SystemExit, match=r"config\.json exists"):
+        command("export", tmp_path / "run", tmp_path / "out", *options)
+    command("export", tmp_path / "run", tmp_path / "base", *options)  # its own config may be rewritten
+
+
+@distributed(world_size=1)
+def test_adapters_are_not_passed_off_as_a_pretrained_model(tmp_path):
+    model, out = llama(), tmp_path / "out"
+    model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+    save_checkpoint(tmp_path / "run", FSDP(model, use_orig_params=True))
+    with pytest.raises(SystemExit, match="PEFT adapters"):
+        command("export", tmp_path / "run", out)
+    assert not out.exists()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        command("export", tmp_path / "run", out, "--prefix", "model")
+    assert "not from_pretrained" in printed.getvalue()
 
 
 def test_format_1(tmp_path, capsys):

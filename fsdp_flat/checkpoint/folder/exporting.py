@@ -34,6 +34,17 @@ def export(
         # A config of the user's own may not tie what the model did.
         weights, others = _weights(reader, prefix, [] if config else recorded["tied"], dtype)
         texts = recorded["files"] | _given_configs(config)
+        is_given = config and out.resolve() in (config.resolve(), config.resolve().parent)
+        if not is_given and (taken := [out / file for file in texts if (out / file).exists()]):
+            raise FileExistsError(
+                f"{taken[0]} exists, and is left as it is. Remove it, or pass --config {out}."
+            )
+        adapted = next((name for name in weights if ".base_layer." in name), None)
+        if adapted and (_CONFIG in texts or (out / _CONFIG).exists()):
+            raise ValueError(
+                f"The model has PEFT adapters, so from_pretrained would not know `{adapted}`, and would give "
+                "that layer random weights. Load the checkpoint into the model, and call save_pretrained."
+            )
         if _CONFIG in texts:
             texts[_CONFIG] = _with_dtype(texts[_CONFIG], weights)
         files = _split(weights, file_bytes)
@@ -53,7 +64,11 @@ def export(
     lines = [f"Wrote {len(weights)} tensors to {len(files)} safetensors file(s) in {out}."]
     if others:
         lines.append(f"Left out {len(others)} value(s) that are not tensors, such as `{others[0]}`.")
-    if not (out / _CONFIG).exists():
+    if adapted:
+        lines.append(
+            f"With PEFT's names, such as `{adapted}`, it is for load_state_dict, not from_pretrained."
+        )
+    elif not (out / _CONFIG).exists():
         lines.append(f"from_pretrained also needs a {_CONFIG} there, and the checkpoint has none to give.")
     return "\n".join(lines)
 
@@ -97,11 +112,12 @@ def _given_configs(config: Path | None) -> dict[str, str]:
 
 
 def _with_dtype(config: str, weights: Weights) -> str:
-    """`from_pretrained` casts the weights to the config's dtype, which may date from before training."""
+    """`from_pretrained` casts the weights to the config's dtype, so that must hold all of them exactly."""
     values = json.loads(config)
-    if floats := [like for _, like in weights.values() if like.is_floating_point()]:
+    if floats := {like.dtype for _, like in weights.values() if like.is_floating_point()}:
         values.pop("torch_dtype", None)  # its older name
-        values["dtype"] = str(max(floats, key=torch.Tensor.numel).dtype).removeprefix("torch.")
+        wide = torch.float64 if torch.float64 in floats else torch.float32
+        values["dtype"] = str(wide if len(floats) > 1 else floats.pop()).removeprefix("torch.")
     return json.dumps(values, indent=2)
 
 
