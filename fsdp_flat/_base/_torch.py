@@ -117,3 +117,13 @@ def profiler_label(action: str, unit: str) -> contextlib.AbstractContextManager[
     if torch.autograd.profiler._is_profiler_enabled:
         return torch.profiler.record_function(f"fsdp_flat.{action} {unit}")
     return _NO_LABEL
+
+
+def innermost_step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Make these the last of an optimizer's pre-hooks and the first of its post-hooks."""
+    for hooks, hook, last in (
+        (optimizer._optimizer_step_pre_hooks, before, True),
+        (optimizer._optimizer_step_post_hooks, after, False),
+    ):
+        hooks[hook] = hook
+        hooks.move_to_end(hook, last)

@@ -47,7 +47,29 @@ def total_norm(pieces: Iterable[tuple[Place | None, torch.Tensor | None]], norm_
         for place, piece in pieces:
             handle, index = (place.access.handle, place.index) if place else (None, None)
             by_handle[handle].append((index, piece))
+        _check_same_tensors(by_handle)
         return _norm_of(_collect(by_handle, norm_type), norm_type)
+
+
+def _check_same_tensors(by_handle: dict[FlatParamHandle | None, _Pieces]) -> None:
+    """Ranks leave out their empty pieces, so a loop over gradients may bring different ones here."""
+    given: dict[Group, set[tuple[str, str, int]]] = {}
+    for handle, pieces in by_handle.items():
+        if handle is not None and handle.use_orig_params:
+            own, parts = handle.cut.own.pieces, handle.layout.parts
+            given.setdefault(handle.transport.group, set()).update(
+                (handle.label, handle.names[at], len(parts(at)))
+                for at, piece in pieces
+                if at is not None and piece is not None and own[at].numel and not own[at].whole
+            )
+    for group, mine in given.items():
+        said = group.channel.agree("listed its tensors for a norm", value=frozenset(mine)).values
+        for tensor in sorted(frozenset().union(*said)):
+            if sum(ranks.bit_count() for each, ranks in said.items() if tensor in each) != tensor[2]:
+                raise RuntimeError(
+                    f"Only some ranks asked for a norm of `{tensor[1]}`. An empty piece has no gradient, so "
+                    "do not skip the call where `grad` is None: give it an empty list there."
+                )
 
 
 @operation("clip_grad_norm_")
@@ -132,7 +154,9 @@ class _Norm:
             flats = [piece for index, piece in pieces if index is None and piece is not None]
             pieces = [each for flat in flats for each in enumerate(handle.cut.own.views(flat))] or pieces
         for number, (index, piece) in enumerate(pieces):
-            if piece is not None:
+            if piece is None and handle and index is not None and not handle.cut.own.pieces[index].numel:
+                self.dtypes.update([handle.gradient.dtype] if handle.params[index].requires_grad else [])
+            elif piece is not None:
                 self.dtypes.add(piece.dtype)
                 if piece.numel():
                     self.by_kind[piece.dtype, piece.device].append(piece)

@@ -24,7 +24,7 @@ def run(operator: Operator, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if not isinstance(first, Sharded):
         takes_type = kind is Kind.CAST and first is not None  # as in `x.to(next(self.parameters()))`
         return func(*args, **kwargs) if takes_type or kind is Kind.ATTRIBUTE else NotImplemented
-    if name in _OF_THE_GRADIENT and is_hidden(first):
+    if name in _OF_THE_GRADIENT and is_hidden(first) and not torch.compiler.is_compiling():
         raise ShardedError(
             f"{first._origin.place.name} has no gradient of its own, as it is now part of a flat parameter. "
             "Take model.parameters() and build the optimizer after wrapping, read gradients inside "

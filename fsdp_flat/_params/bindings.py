@@ -1,5 +1,6 @@
 """Which tensor a module's attribute shows: a whole weight while it is bound, and else a stand-in."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -65,9 +66,10 @@ class Bindings:
 
     def describe_as(self, flat_param: nn.Parameter) -> None:
         """Give the hidden parameters the flat one's dtype and device, and one element of memory."""
-        with _torch.without_torch_function():
+        with _torch.without_torch_function(), _torch.inference_mode(False):
+            blank = math.nan if flat_param.is_floating_point() else 0  # for code that gets past the class
             for param in self.originals:
-                param.data = flat_param.new_empty_strided(param.shape, (0,) * param.ndim)
+                param.data = flat_param.new_empty_strided(param.shape, (0,) * param.ndim).fill_(blank)
 
     def add(self, index: int, slot: Slot) -> None:
         """Take charge of an attribute. Call `rest` afterwards."""
@@ -130,9 +132,10 @@ class Bindings:
 
     def tidy(self) -> bool:
         """Take any hidden parameter that was assigned back out of `_parameters`. True if all is intact."""
-        for target, name, index in self._slots if self.shown is None else ():
+        resting = zip(self._slots, self._shadows, strict=True) if self.shown is None else ()
+        for (target, name, index), (shadows, _, _) in resting:
             if target.get(name) is self.originals[index]:
-                target[name] = None
+                target[name], shadows[name] = None, target[name]
         return self.is_intact()
 
     def check_casts(self, dtype: torch.dtype) -> None:

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 
+from ..errors import ShardedError
+from .graph import OnPiece
 from .operators import Kind, Operator, replaced, tensors_in
-from .place import Context, Origin, Role, Sharded, is_hidden, local_of
+from .place import CURE, IN_STEP, Context, Origin, Role, Sharded, is_hidden, local_of
 
 _ASSIGNMENTS = (".data=", ".grad=")
+_BY_RANK_OF_VALUE = ("sort", "argsort", "topk", "kthvalue")
+_COUNTS_PIECE = "Between steps, `numel()` counts this rank's piece."
 
 
 def run(operator: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Any], context: Context) -> Any:
@@ -31,6 +35,8 @@ def run(operator: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Any
     if any(each._origin.role is Role.VIEW for each in sharded):
         return NotImplemented
     call = _Call(operator, func, args, kwargs, tensors, context)
+    if call.place.key in IN_STEP and call.kind() is Kind.REDUCTION and (watch := call.place.watch()):
+        watch.note(operator.name, call.place)
     may_write = call.target is call.first or operator.kind is Kind.EXPORT
     if call.origin.role is Role.ALIAS and may_write and (access := call.place.find_access()):
         access.handle.changes.before_write(call.place.index or 0)
@@ -61,19 +67,27 @@ class _Call:
         self.matching = all(_match(each._origin, self.origin) for each in self.sharded)
 
     def on_pieces(self) -> Any:
-        kind, name, first = self._kind(), self.operator.name, self.first
+        kind, name, first = self.kind(), self.operator.name, self.first
         if name in _ASSIGNMENTS:
             return _assign(name, first, self.args[1]) if self.matching else NotImplemented
         if kind is Kind.RESHAPE:
             return self._reshape()
         if kind is Kind.FILL and self.target is first and len(self.sharded) == 1 and not _records(first):
             return self._fill()
+        if name in _BY_RANK_OF_VALUE and self.origin.flattened and not self.acts_whole:
+            raise ShardedError(
+                f"{name} of the flattened {self.place.name} could mean this rank's elements or all. "
+                f"{_COUNTS_PIECE} Use `to_local()` for those. For all: {CURE}"
+            )
         if kind is Kind.EXPORT and not self.acts_whole:
             return self._run()
         if kind is Kind.REDUCTION and not self.acts_whole and self.matching and self._is_over_all():
             return self._run() if self._fit_operands() else NotImplemented
         if kind is Kind.LIKE and self.acts_whole:
             return self.func(self.mine.new_empty(self.origin.shape), *self.args[1:], **self.kwargs)
+        if kind is Kind.LIKE and name.startswith("rand"):  # or ranks with one seed would repeat each other
+            drawn = self.func(self.mine.new_empty(self.origin.shape), *self.args[1:], **self.kwargs)
+            return self._as_stand_in(self.place.piece_of(drawn).reshape(self.mine.shape).clone())
         if kind is Kind.ALIAS:
             return self._as_stand_in(self.mine.detach(), aliases=True)
         if kind in (Kind.CAST, Kind.LIKE) and not (self.acts_whole and _records(first)):
@@ -96,12 +110,15 @@ class _Call:
             return self.first._mark(self.mine.detach(), Origin(self.place, _role(self.sharded, aliases=True)))
         return self._run()
 
-    def _kind(self) -> Kind:
+    def kind(self) -> Kind:
         """The operator's, or another where that depends on the arguments."""
         name, args, count = self.operator.name, self.args, len(self.tensors)
         if name in ("getitem", "setitem") and isinstance(args[1], Sharded) and args[0] is self.first:
-            if self.tensors[1].dtype is torch.bool and count == 2:  # a mask picks from each rank's piece
-                return Kind.REDUCTION if name == "getitem" else Kind.POINTWISE
+            if self.tensors[1].dtype is torch.bool and len(self.sharded) == 2 and self.matching:
+                # A mask picks from each rank's piece, and what it has picked can be put back.
+                return Kind.POINTWISE if name == "setitem" and count == 2 else Kind.EXPORT
+        elif name == "matmul" and all(len(each._origin.shape) == 1 for each in self.sharded):
+            return Kind.REDUCTION if self.origin.flattened and len(self.sharded) == count else Kind.OTHER
         elif name in ("max", "min") and count == 2:
             return Kind.POINTWISE
         elif name == "where" and len(args) + len(self.kwargs) == 1:
@@ -113,11 +130,12 @@ class _Call:
     def _is_over_all(self) -> bool:
         """Whether a reduction takes all elements, whatever their arrangement."""
         name, args, kwargs = self.operator.name, self.args, self.kwargs
-        if name in ("dist", "histc") or len(self.origin.shape) <= 1:
+        is_list = self.origin.flattened or (self.origin.role is Role.GRADIENT and len(self.origin.shape) <= 1)
+        if name in ("dist", "histc", "histogram") or is_list:
             return True
-        if name == "linalg_norm":  # with an order, it is that of a matrix
+        if name == "linalg_norm" and len(self.origin.shape) > 1:  # with an order, it is that of a matrix
             return len(args) == 1 and kwargs.get("ord") is None and kwargs.get("dim") is None
-        positional = args[2:3] if name in ("norm", "vector_norm") else args[1:2]
+        positional = args[2:3] if name.endswith("norm") else args[1:2]
         dimensions = [*positional, kwargs.get("dim"), kwargs.get("axis")]
         return kwargs.get("p") != "nuc" and not any(type(each) in (int, list, tuple) for each in dimensions)
 
@@ -132,7 +150,8 @@ class _Call:
             if place.group.size == 1:  # a gradient must still be averaged over the replicas
                 return not whole and not any(map(_records, self.tensors))
             # A rank that has the whole tensor cannot tell by the shapes.
-            return not (place.on_any_rank(bool(whole)) if place.is_whole_somewhere else whole)
+            asks = place.is_whole_somewhere and not all(map(place.has_as_piece, plain))
+            return not (place.on_any_rank(bool(whole)) if asks else whole)
         for each in whole:
             if each is self.target or torch.broadcast_shapes(each.shape, shape) != shape:
                 return False
@@ -141,8 +160,25 @@ class _Call:
 
     def _run(self) -> Any:
         result = self.func(*replaced(self.args, self.local), **replaced(self.kwargs, self.local))
-        _announce_gradients(result, self.sharded)
+        self._note_in_graph(result)
         return result
+
+    def _note_in_graph(self, result: Any) -> None:
+        result = result[0] if isinstance(result, tuple) else result
+        if not torch.is_grad_enabled() or (node := getattr(result, "grad_fn", None)) is None:
+            return
+        for each in self.sharded:  # a penalty on a piece may reach its hooks before backward has met the unit
+            if each._post_accumulate_grad_hooks and each._origin.role is Role.PARAMETER:
+                node.register_prehook(lambda _, at=each._origin.place: at.access.expect_gradient())
+        if not self.mine.numel() and self.place.shape.numel():  # an empty piece gets no gradient
+            node.register_hook(lambda grads, _: tuple(g if g is None or g.numel() else None for g in grads))
+        if self.place.group.size > 1 and self.origin.role is not Role.GRADIENT:
+            name, power = self.operator.name, None
+            if name in ("sum", "nansum", "dot", "vdot", "matmul"):
+                power = 1.0
+            elif name.endswith("norm") or name == "dist":
+                power = getattr(node, "_saved_ord", None) or getattr(node, "_saved_p", 2.0)
+            OnPiece(node, self.place, name if self.kind() is Kind.REDUCTION else None, power)
 
     def _as_stand_in(self, result: Any, aliases: bool = False) -> Any:
         if self.target is not None:
@@ -179,7 +215,10 @@ class _Call:
         flat = (place.shape.numel(),)
         sizes = args[1] if len(args) == 2 and isinstance(args[1], tuple | list) else args[1:]
         counted = len(sizes) == 1 and type(sizes[0]) is int and sizes[0] == mine.numel()  # `view(p.numel())`
-        shape = flat if counted else func(*replaced(args, metas), **replaced(self.kwargs, metas)).shape
+        try:
+            shape = flat if counted else func(*replaced(args, metas), **replaced(self.kwargs, metas)).shape
+        except RuntimeError as error:  # as in `nn.init.orthogonal_`
+            raise ShardedError(f"Cannot reshape {place.name}: {error}. {_COUNTS_PIECE} {CURE}") from None
         if shape not in (place.shape, flat):
             return NotImplemented
         is_itself = len(args) == 2 and args[1] is first
@@ -187,7 +226,7 @@ class _Call:
             place.access.handle.gradient.hooks.expose_node(place.index)  # the usual way to `AccumulateGrad`
         flattened = self.origin.flattened if is_itself else shape == flat
         result = mine.view(-1 if flattened else place.piece.shape)
-        _announce_gradients(result, [first])
+        self._note_in_graph(result)
         recipe = (func, args, self.kwargs) if result.requires_grad else None
         return first._mark(result, Origin(place, _role([first], aliases=True), False, flattened, recipe))
 
@@ -209,13 +248,6 @@ def _role(sharded: list[Any], aliases: bool) -> Role:
     return Role.ALIAS if aliases and roles[0] is not Role.DERIVED else Role.DERIVED
 
 
-def _announce_gradients(result: Any, sharded: list[Any]) -> None:
-    """A penalty on a piece may reach its hooks before backward has met the unit."""
-    for each in sharded if getattr(result, "grad_fn", None) else ():
-        if each._post_accumulate_grad_hooks and each._origin.role is Role.PARAMETER:
-            result.grad_fn.register_prehook(lambda _, at=each._origin.place: at.access.expect_gradient())
-
-
 def _assign(name: str, param: Any, value: Any) -> Any:
     """Set `.data` or `.grad`, from a piece or from a whole tensor."""
     place, mine = param._origin.place, local_of(param)
@@ -223,9 +255,14 @@ def _assign(name: str, param: Any, value: Any) -> Any:
         value = local_of(value)
     elif value is not None and value.shape == param._origin.shape != mine.shape:
         value = place.piece_of(value.detach()).view(mine.shape).clone()
+    if is_hidden(param) and (value.shape, value.dtype) != (mine.shape, mine.dtype):
+        return NotImplemented
+    if name == ".data=" and param._origin.role is Role.PARAMETER and not value.is_set_to(mine):
+        while place.aliases:  # an earlier `.data` keeps the old values, to be swapped back in
+            alias = place.aliases.popitem()[1]
+            alias._origin = alias._origin._replace(role=Role.DERIVED)
+            alias.data = alias.clone() if is_hidden(param) else alias
     if is_hidden(param):
-        if (value.shape, value.dtype) != (mine.shape, mine.dtype):
-            return NotImplemented
         mine.copy_(value.detach())
     else:
         setattr(param, name.strip(".="), value)
@@ -249,6 +286,8 @@ def _foreach(operator: Operator, func: Any, args: Any, kwargs: Any, context: Con
             )
             if not simple or origin.acts_whole or origin.role is Role.VIEW or not _match(origin, found[0]):
                 return NotImplemented
+    if IN_STEP and operator.kind is Kind.REDUCTION:
+        return NotImplemented
     if context is not Context.BETWEEN_STEPS or any(_records(each) for tensors in lists for each in tensors):
         return NotImplemented
     results = func(*args, **kwargs)

@@ -1,12 +1,12 @@
 """Runs an operation on whole tensors in place of stand-ins. All ranks must run the same one."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._base import _torch
 from ..errors import ShardedError
-from .operators import Operator, replaced, tensors_in
+from .operators import Kind, Operator, replaced, tensors_in
 from .place import CURE, WRITE_CURE, Context, Origin, Place, Role, Sharded
 
 
@@ -36,6 +36,15 @@ def run(operator: Operator, func: Any, args: Any, kwargs: Any, tensors: list[Any
         return wholes.outcome(result, given, tensors)
 
 
+class _Source(NamedTuple):
+    """A whole tensor of which an operation may return views."""
+
+    place: Place
+    whole: torch.Tensor
+    #: The stand-in that it was joined from, unless it is the weight.
+    derived: Any = None
+
+
 class _Wholes:
     """The whole tensors of one operation."""
 
@@ -49,6 +58,7 @@ class _Wholes:
         self.weights: dict[Place, torch.Tensor] = {}
         #: Private copies, each with the piece that it was joined from.
         self._copies: dict[Any, tuple[Place, torch.Tensor, torch.Tensor]] = {}
+        self._sources: dict[int, _Source] = {}  # by storage
 
     def of(self, tensors: list[Any]) -> dict[int, torch.Tensor]:
         """By id, the whole tensor for each stand-in."""
@@ -73,21 +83,19 @@ class _Wholes:
 
     def outcome(self, result: Any, given: dict[int, torch.Tensor], tensors: list[Any]) -> Any:
         """What was written in place is itself again, and views of weights become stand-ins."""
+        if self._operator.kind is Kind.EXPORT and hasattr(result, "setflags"):
+            result.setflags(write=self._context is Context.FORWARD)  # a write to this copy would be lost
         if self._context is Context.FORWARD:
             return result
         if self._written is not None and result is given.get(id(self._written)):
             return self._written if result is not None else None
-        sources = {_torch.storage_id(each): place for place, each in self.weights.items()}
-        sources |= {_torch.storage_id(copy): key for key, (_, _, copy) in self._copies.items()}
         marker, views = next(each for each in tensors if isinstance(each, Sharded)), {}
         for each in tensors_in([result], {}):
-            place = sources.get(_torch.storage_id(each)) if _torch.has_storage(each) else None
-            if isinstance(place, Place):
-                base = self.weights[place] if place in self.weights else self._copies[place][2]
-                if each.dtype == base.dtype:
-                    view = each.shape, each.stride(), each.storage_offset() - base.storage_offset()
-                    origin = Origin(place, Role.VIEW, acts_whole=True, recipe=view)
-                    views[id(each)] = marker._mark(each.view_as(each), origin)
+            source = self._sources.get(_torch.storage_id(each)) if _torch.has_storage(each) else None
+            if source is not None and each.dtype == source.whole.dtype:
+                view = each.shape, each.stride(), each.storage_offset() - source.whole.storage_offset()
+                origin = Origin(source.place, Role.VIEW, acts_whole=True, recipe=view, base=source.derived)
+                views[id(each)] = marker._mark(each.view_as(each), origin)
         return replaced(result, views)
 
     def _whole(self, tensor: Any) -> torch.Tensor:
@@ -96,7 +104,7 @@ class _Wholes:
             raise _flat_refusal(place, self._context)
         records = tensor.requires_grad and torch.is_grad_enabled()
         if is_weight(tensor):
-            weight = self._weight(tensor, records)
+            weight = self._weight(tensor, records) if origin.base is None else self._whole(origin.base)
             if origin.role is Role.PARAMETER:
                 return weight
             weight = weight if tensor.requires_grad else weight.detach()
@@ -104,10 +112,14 @@ class _Wholes:
                 return weight.view(origin.shape)
             shape, strides, offset = origin.recipe
             return weight.as_strided(shape, strides, weight.storage_offset() + offset)
-        if records and origin.recipe:  # again from the whole weights, so that its gradient is averaged
+        written = self._written._origin.base if isinstance(self._written, Sharded) else None
+        if records and origin.recipe and tensor is not self._written and tensor is not written:
+            # The graph anew from the whole weights, so that its gradient is averaged. They may have changed.
             func, args, kwargs = origin.recipe
             given = self.of(tensors_in(args, kwargs))
-            return func(*replaced(args, given), **replaced(kwargs, given))
+            whole = func(*replaced(args, given), **replaced(kwargs, given)).clone()
+            whole.data = self._copy(id(tensor), place, tensor).view(origin.shape)
+            return whole
         if origin.role is Role.GRADIENT and place.piece.whole:
             return tensor.as_subclass(torch.Tensor).view(origin.shape)
         if origin.role is Role.GRADIENT or records:
@@ -130,6 +142,7 @@ class _Wholes:
         if handle.bindings().splits_weights or (records and tensor is not self._written):
             if place not in self.weights:
                 self.weights[place] = place.access.weights(full_precision=not lowered)[place.index]
+                self._note(_Source(place, self.weights[place]))
             return self.weights[place]
         copy = self._copy(place, place, handle.piece(place.index))
         # An operation in place then fails, or runs under its own `no_grad`, as on the plain parameter.
@@ -139,9 +152,13 @@ class _Wholes:
 
     def _copy(self, key: Any, place: Place, piece: torch.Tensor) -> torch.Tensor:
         if key not in self._copies:
-            self._copies[key] = place, piece, place.join(piece)
-            _torch.set_version(self._copies[key][2], 0)
+            self._copies[key] = place, piece, (copy := place.join(piece))
+            _torch.set_version(copy, 0)
+            self._note(_Source(place, copy, None if key is place else piece))
         return self._copies[key][2]
+
+    def _note(self, source: _Source) -> None:
+        self._sources[_torch.storage_id(source.whole)] = source
 
 
 def _flat_refusal(place: Place, context: Context) -> ShardedError:

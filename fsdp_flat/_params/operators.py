@@ -57,7 +57,7 @@ _NAMES = {
         triu normal uniform bernoulli exponential random cauchy log_normal geometric""",
     Kind.REDUCTION: """norm vector_norm linalg_norm sum nansum mean nanmean prod max min amax amin aminmax std
         var std_mean var_mean median any all count_nonzero dot vdot dist equal allclose histc
-        masked_select""",
+        histogram masked_select""",
     Kind.EXPORT: "numpy array tolist dlpack",
     Kind.OTHER: ".T .mT .H .mH .data= .grad= scalar",
 }

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import ShardedError
-from .place import Context, Sharded
+from .place import Context, Sharded, is_hidden
 
 
 def unit_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -81,6 +81,8 @@ def register_parameter(module: nn.Module, name: str, param: nn.Parameter | None)
                 "part of a flat parameter. Do that before wrapping."
             )
     type(module).register_parameter(module, name, param)
+    if isinstance(param, Sharded) and is_hidden(param):  # as when `tie_weights` is called again
+        param._origin.place.access.handle.bindings().tidy()
 
 
 def _apply(module: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,10 @@ COPY_REFUSAL = (
     "A sharded model cannot be deep-copied or pickled, as this rank holds only its shards. Use "
     "state_dict() and load_state_dict() on the wrapper, or copy the module before you wrap it."
 )
+#: By id, the parameters that an optimizer's step has as plain ones, and their usual classes.
+IN_STEP: dict[int, tuple[torch.Tensor, type]] = {}
+#: The optimizers that have taken a step. Their state consists of plain pieces.
+OPTIMIZERS: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 class Context(Enum):
@@ -68,6 +72,10 @@ class Place:
         self.shape = torch.Size((cut.own.numel,) if index is None else cut.layout.shapes[index])
         # Weak, because a graph holds the parameter, and a module may hold the graph.
         self.find_access: Callable[[], Access | None] = lambda: None
+        #: Finds whatever judges the optimizer's step that is under way.
+        self.watch: Callable[[], Any] = lambda: None
+        #: By id, the stand-ins that share the piece's memory.
+        self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def connect(self, access: Access) -> None:
         self.find_access = weakref.ref(access)
@@ -121,8 +129,15 @@ class Place:
         with _torch.inference_mode(False):
             return whole.to(piece.device)
 
+    def has_as_piece(self, tensor: torch.Tensor) -> bool:
+        """Whether a plain tensor is known to be cut like this parameter, as an optimizer's are."""
+        param = self.access.handle.originals[self.index]
+        states = [optimizer.state.get(param) for optimizer in OPTIMIZERS]
+        values = [each for state in states if isinstance(state, dict) for each in state.values()]
+        return self.key in IN_STEP or any(each is tensor for each in values)
+
     def on_any_rank(self, flag: bool) -> bool:
-        action = f"combined {self.name} with a plain tensor"
+        action = f"combined {self.name} with a plain tensor (if that is a piece, use `to_local()`)"
         return bool(self.access.together(lambda: self.group.channel.agree(action, bits=flag).bits))
 
 
@@ -151,6 +166,8 @@ class Origin(NamedTuple):
     flattened: bool = False
     #: Of a view: its shape, strides and offset. Of a derived tensor in a graph: the call that made it.
     recipe: Any = None
+    #: Of a view of a derived tensor: that tensor.
+    base: Any = None
 
     @property
     def shape(self) -> Shape:

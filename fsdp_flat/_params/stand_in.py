@@ -16,11 +16,8 @@ from .._base import _torch
 from ..errors import ShardedError
 from . import attributes, on_pieces, on_wholes
 from .operators import operator_of, tensors_in
-from .place import COPY_REFUSAL, Context, Origin, Place, Role, Sharded, is_hidden, local_of
+from .place import COPY_REFUSAL, IN_STEP, Context, Origin, Place, Role, Sharded, is_hidden, local_of
 from .weight import same_parameter
-
-#: The parameters that an optimizer's step has as plain ones, by id.
-_PLAIN: dict[int, tuple[torch.Tensor, type]] = {}
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -51,7 +48,9 @@ def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return None if results[0] is None else tuple(result[0] for result in results)
 
 
-class _StandIn(Sharded):
+class ShardedValue(Sharded, torch.Tensor):
+    """The `.data` or `.grad` of a sharded parameter, or what was computed from those."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(func, args, kwargs or {})
@@ -64,6 +63,8 @@ class _StandIn(Sharded):
     def _mark(self, tensor: Any, origin: Origin) -> Any:
         if type(tensor) in (torch.Tensor, ShardedValue):
             tensor._origin, tensor.__class__ = origin, ShardedValue
+            if origin.role is Role.ALIAS:
+                origin.place.aliases[id(tensor)] = tensor
         return tensor
 
     def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -81,13 +82,13 @@ class _StandIn(Sharded):
     def __hash__(self) -> int:
         return id(self)
 
-    def __repr__(self) -> str:
+    def __repr__(self, **_: Any) -> str:
         with _torch.without_torch_function():
             if self._origin.role is Role.VIEW:
                 return repr(self.to_local())
             held = "" if is_hidden(self) else f", of which this rank holds\n{self.to_local().detach()!r}"
             kind = "parameter" if isinstance(self, nn.Parameter) else "tensor"
-            return f"Sharded {kind} of shape {tuple(self._origin.shape)} and dtype {self.dtype}{held}"  # type: ignore[attr-defined]
+            return f"Sharded {kind} of shape {tuple(self._origin.shape)} and dtype {self.dtype}{held}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As a plain tensor: the piece, unless this counts as the whole."""
@@ -117,23 +118,21 @@ class _StandIn(Sharded):
         )
 
 
-class ShardedValue(_StandIn, torch.Tensor):  # type: ignore[misc]
-    """The `.data` or `.grad` of a sharded parameter, or what was computed from those."""
-
-
-class ShardedParameter(_StandIn, nn.Parameter):  # type: ignore[misc]
+class ShardedParameter(ShardedValue, nn.Parameter):
     """A parameter of which this rank holds a piece."""
 
 
 @functools.cache
 def _sharded_class(kind: type) -> type:
-    return ShardedParameter if kind is nn.Parameter else type(kind.__name__, (ShardedParameter, kind), {})
+    if kind in (nn.Parameter, ShardedValue):  # `nn.Parameter` keeps the class of a stand-in that it is given
+        return ShardedParameter
+    return type(kind.__name__, (ShardedParameter, kind), {})
 
 
 def make_stand_in(param: Any, place: Place, hidden: bool = False) -> None:
     """Make a parameter a stand-in, in place. A `hidden` one has left its values to a flat parameter."""
     param._origin = Origin(place, Role.PARAMETER, acts_whole=hidden)
-    if not isinstance(param, Sharded):
+    if not isinstance(param, ShardedParameter):
         param.__class__ = _sharded_class(param.__class__)
 
 
@@ -160,8 +159,8 @@ def suspend(params: Iterable[Any]) -> None:
     """Have parameters and their gradients be plain pieces until `resume`, as an optimizer's kernels need."""
     for param in params:
         kind: Any = type(param)
-        if issubclass(kind, _StandIn) and not is_hidden(param):
-            _PLAIN[id(param)] = param, kind
+        if issubclass(kind, ShardedValue) and not is_hidden(param):
+            IN_STEP[id(param)] = param, kind
             param.__class__ = torch.Tensor if kind is ShardedValue else plain_class(param)
         if (grad := param.grad).__class__ is ShardedValue:
             grad.__class__ = torch.Tensor  # type: ignore[assignment]
@@ -169,15 +168,15 @@ def suspend(params: Iterable[Any]) -> None:
 
 
 def is_suspended() -> bool:
-    return bool(_PLAIN)
+    return bool(IN_STEP)
 
 
 def suspended() -> list[Any]:
-    return [param for param, _ in _PLAIN.values()]
+    return [param for param, _ in IN_STEP.values()]
 
 
 def resume() -> None:
-    for param, kind in list(_PLAIN.values()):
+    for param, kind in list(IN_STEP.values()):
         if "_origin" in vars(param):
             param.__class__ = kind
-    _PLAIN.clear()
+    IN_STEP.clear()

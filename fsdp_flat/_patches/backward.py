@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._base import _torch
-from .._params.function_inputs import DIVERTED, divert_gradients
+from .._params.graph import ON_PIECES, prepare_backward
 from .._params.place import Sharded, is_hidden
 from .._params.weight import source_of
 from .._runtime.access import IN_FUNCTIONS
@@ -28,8 +28,8 @@ def install() -> None:
 def _start(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`args` are: outputs, their gradients, retain_graph, create_graph, inputs, allow_unused."""
     outputs, create_graph = args[0], args[3]
-    if IN_FUNCTIONS:
-        divert_gradients(outputs)
+    if IN_FUNCTIONS or ON_PIECES:
+        prepare_backward(outputs)
     for each in args[4]:
         _refuse_hidden(each)
     if not kwargs.get("accumulate_grad", True):  # `torch.autograd.grad`
@@ -47,7 +47,7 @@ def _start(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _refuse_hidden(wanted: Any) -> None:
     """No graph leads to a parameter that is hidden in a flat one, so it would pass for unused."""
-    if getattr(DIVERTED, "running", False) and type(wanted) is torch.Tensor:  # maybe a saved stand-in
+    if _torch.in_backward() and type(wanted) is torch.Tensor and wanted.is_leaf:  # maybe a saved stand-in
         wanted = getattr(torch.autograd.graph.get_gradient_edge(wanted).node, "variable", None)
     if isinstance(wanted, Sharded) and is_hidden(wanted):
         raise ShardedError(

@@ -1,4 +1,4 @@
-"""`torch.nn.utils.get_total_norm`, which `clip_grad_norm_` calls, over all ranks if it is given pieces."""
+"""torch's clipping, for pieces. `get_total_norm`, which `clip_grad_norm_` calls, covers all ranks."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -15,6 +15,16 @@ from .patch import intercept
 
 def install() -> None:
     intercept("norms", torch.nn.utils.get_total_norm, _over_all_ranks)
+    intercept("norms", torch.nn.utils.clip_grad_value_, _unless_all_empty)
+
+
+def _unless_all_empty(clip_values: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
+    """torch's raises if there is no gradient, as on a rank whose pieces are all empty."""
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if not any(isinstance(each, Sharded) for each in parameters) or any(
+        each.grad is not None for each in parameters
+    ):
+        clip_values(parameters, *args, **kwargs)
 
 
 def _over_all_ranks(

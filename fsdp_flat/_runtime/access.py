@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._base import _torch
 from .._params import overrides
-from .._params.function_inputs import DIVERTED
+from .._params.graph import DIVERTED
 from .._params.place import COPY_REFUSAL, Context
 from .._storage.flat_param import FlatParamHandle
 from ..errors import ShardedError

@@ -48,7 +48,7 @@ class Gradient:
         self._offloaded = options.cpu_offload.offload_params
         self._fresh: list[torch.Tensor | None] | None = None  # from autograd, one for each original
         self._reduced: Buffer | None = None  # lasts from step to step
-        self._dtype = params[0].dtype  # of what `_reduced` holds
+        self.dtype = params[0].dtype  # of what `_reduced` holds
         self._began = False  # whether this backward has begun to write `_reduced`
         self._done: Event = None
         self._releases_memory = False
@@ -58,7 +58,7 @@ class Gradient:
 
     @property
     def nbytes(self) -> int:
-        return self._cut.own.numel * self._dtype.itemsize
+        return self._cut.own.numel * self.dtype.itemsize
 
     @staticmethod
     def choose_releasing(gradients: Sequence["Gradient"]) -> None:
@@ -107,7 +107,7 @@ class Gradient:
         self.used |= used
         adding = self._begin()
         assert self._reduced is not None
-        direct = not adding and not self._offloaded and dtype == self._dtype
+        direct = not adding and not self._offloaded and dtype == self.dtype
         out = self._reduced if direct else pool.take(cut.own.numel * dtype.itemsize)
         with _torch.profiler_label("reduce", unit):
             pending = self.shards.reduce_scatter(grads, cut, dtype, out, unit)
@@ -177,7 +177,7 @@ class Gradient:
 
     def in_one_piece(self) -> torch.Tensor | None:
         """The shard with zeros as padding, if each piece's `.grad` still lies where it was put."""
-        own, size = self._cut.own, self._dtype.itemsize
+        own, size = self._cut.own, self.dtype.itemsize
         if self._reduced is None or not own.filled:
             return None
         start = self._reduced.memory.data_ptr()
@@ -185,9 +185,9 @@ class Gradient:
             grad = self._params[piece.param].grad
             if grad is None or grad.data_ptr() != start + piece.offset * size:
                 return None
-        if gaps := [self._reduced.flat(self._dtype, end - begin, begin) for begin, end in own.gaps]:
+        if gaps := [self._reduced.flat(self.dtype, end - begin, begin) for begin, end in own.gaps]:
             torch._foreach_zero_(gaps)  # a hook, or scaling by NaN, may have written there
-        return self._reduced.flat(self._dtype, own.numel)
+        return self._reduced.flat(self.dtype, own.numel)
 
     def is_unreduced(self, param: torch.Tensor) -> bool:
         with _torch.without_torch_function():
@@ -224,8 +224,8 @@ class Gradient:
     def _views(self) -> list[torch.Tensor]:
         assert self._reduced is not None
         if self._options.use_orig_params:
-            return self._reduced.views(self._cut.own, self._dtype)
-        return [self._reduced.flat(self._dtype, self._cut.own.numel)]
+            return self._reduced.views(self._cut.own, self.dtype)
+        return [self._reduced.flat(self.dtype, self._cut.own.numel)]
 
     def _begin(self) -> bool:
         """Get `_reduced` ready, and return whether it holds gradients that must be added to."""
@@ -235,7 +235,7 @@ class Gradient:
         precision, dtype = self._options.mixed_precision, self._params[0].dtype
         if precision.keep_low_precision_grads and dtype.is_floating_point and not self.full_precision:
             dtype = precision.param_dtype or dtype
-        if self._reduced is not None and dtype == self._dtype:
+        if self._reduced is not None and dtype == self.dtype:
             users = self._reduced.outside_users()
             if not users:
                 return False
@@ -251,7 +251,7 @@ class Gradient:
                 if stale:
                     torch._foreach_zero_(stale)
                 return True
-        self._reduced, self._dtype = None, dtype  # the old memory goes first
+        self._reduced, self.dtype = None, dtype  # the old memory goes first
         self._reduced = self._allocate(self.nbytes)
         return False
 
@@ -265,12 +265,12 @@ class Gradient:
     def _deposit(self, mean: torch.Tensor, adding: bool, ready: Event, lane: Lane) -> Event:
         """Put the result of the last reduction into `_reduced`."""
         assert self._reduced is not None
-        streams, target = self._streams, self._reduced.flat(self._dtype, len(mean))
+        streams, target = self._streams, self._reduced.flat(self.dtype, len(mean))
         scratch = self._pool.take(target.nbytes, lane) if self._offloaded and adding else None
         with streams.on(lane):
             streams.wait(ready)
             if scratch is not None:  # added on the device, so that the host need not wait
-                total = scratch.flat(self._dtype, len(mean)).copy_(target, non_blocking=True)
+                total = scratch.flat(self.dtype, len(mean)).copy_(target, non_blocking=True)
                 target.copy_(total.add_(mean), non_blocking=True)
             elif adding:
                 target.add_(mean)

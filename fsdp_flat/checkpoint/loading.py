@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from .._base._torch import no_torch_function
 from .._comm.outcomes import together
 from .._construction.survey import flat_key
+from .._params.place import Sharded
 from .._runtime.operations import operation
 from .._runtime.unit import WRAPPED, UnitModule, wrappers_in
 from .._runtime.updates import loading
@@ -51,6 +52,7 @@ class Incoming(nn.Parameter):
         if self._is_private or not isinstance(source, torch.Tensor) or source.shape != self.shape:
             self.whole().copy_(source)
         else:
+            source = source.detach()[...].clone() if isinstance(source, Sharded) else source  # which gathers
             self.source = source.whole() if isinstance(source, Incoming) else source
         return self
 

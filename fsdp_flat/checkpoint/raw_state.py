@@ -14,6 +14,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._params.place import OPTIMIZERS
+from .._params.stand_in import ShardedValue
 from .._storage.flat_param import handle_of
 from .piece_tensor import PieceTensor
 from .values import Extent, is_cut
@@ -41,6 +43,7 @@ def prepare(optimizer: Any) -> bool:
         optimizer.register_load_state_dict_pre_hook(_take_pieces)
         optimizer.register_load_state_dict_post_hook(_note_state)
         _HOOKED[optimizer] = {}
+        OPTIMIZERS.add(optimizer)
     # Every load replaces `state`, even that of bitsandbytes, which runs no hooks.
     if _HOOKED[optimizer] is not optimizer.state:
         params = [param for param in optimizer.state if isinstance(param, torch.Tensor)]
@@ -101,8 +104,9 @@ def _take_pieces(optimizer: Optimizer, raw: State) -> State:
 
 def _own_part(name: str, extent: Extent, state: State) -> State:
     """A parameter's state, with whole and marked values cut to this rank's piece. An empty one has none."""
-    own = dict(state)
-    for key, value in state.items():
+    # State that was made outside a step, as Adagrad's is, consists of stand-ins.
+    own = {key: each.to_local() if isinstance(each, ShardedValue) else each for key, each in state.items()}
+    for key, value in own.items():
         is_plain_piece = type(value) is torch.Tensor and value.shape == extent.held
         if isinstance(value, PieceTensor) or (is_piece(extent.shape, value) and not is_plain_piece):
             extent.check(value, f"the optimizer's `{key}` for `{name}`")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._base import _torch
 from .._features import clip
 from .._params import stand_in
 from .._params.place import Sharded
@@ -25,21 +26,27 @@ _STEPS: "weakref.WeakKeyDictionary[Optimizer, list[Step]]" = weakref.WeakKeyDict
 BY_UNITS: set[int] = set()
 
 
-def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """As a pre-hook does, it may return new arguments for the step. `args[0]` is the optimizer."""
+def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if threading.get_ident() in BY_UNITS:
-        return None
+        return
     params = params_of(optimizer)
     # Another model may step on a thread of its own, or between a sharded forward and its backward.
     if not any(map(handle_of, params)):
         fit.checked_once(optimizer, params)
+        return
+    _STEPS.setdefault(optimizer, []).append(Step(optimizer, params))
+    # The program's own hooks run outside these two, and so see sharded tensors.
+    _torch.innermost_step_hooks(optimizer, _begin, _end)
+
+
+def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """As a pre-hook does, it may return new arguments for the step. `args[0]` is the optimizer."""
+    if threading.get_ident() in BY_UNITS or not (steps := _STEPS.get(optimizer)):
         return None
-    step = Step(optimizer, params)
-    _STEPS.setdefault(optimizer, []).append(step)
-    return after_gradients(functools.partial(step.begin, optimizer), args, kwargs, step.pause)
+    return after_gradients(functools.partial(steps[-1].begin, optimizer), args, kwargs, steps[-1].pause)
 
 
-def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if threading.get_ident() not in BY_UNITS and (steps := _STEPS.get(optimizer)):
         steps.pop().end()
 
@@ -100,8 +107,9 @@ class Step:
 
     def begin(self, optimizer: Optimizer) -> None:
         """When the gradients are there."""
-        for handle in self._fit.handles:
-            _check_gradients(handle, self._params)
+        with _torch.without_torch_function():
+            for handle in self._fit.handles:
+                _check_gradients(handle, self._params)
         self._began = True
         updates.begin_step(self._fit.handles, type(optimizer).__name__)
         if any(isinstance(param, Sharded) for param in self._params):  # or else a step around this has them
@@ -144,6 +152,13 @@ def _check_gradients(handle: FlatParamHandle, params: list[torch.Tensor]) -> Non
         for param in params:
             if handle_of(param) is handle:
                 clip.check_reduced(handle, param, "optimizer.step()")
+    for number, hidden in () if handle.use_orig_params else enumerate(handle.originals):
+        if hidden.grad is not None:
+            hidden.grad = None
+            raise RuntimeError(
+                f"An autograd.Function gave `{handle.names[number]}` a gradient, though its forward did not "
+                "use it, so that was not averaged. Pass `weight[...]` to the Function, which gathers it."
+            )
     if handle.holders:
         raise RuntimeError(
             f"optimizer.step() cannot run during the forward or backward of {handle.label}. Call it from the "

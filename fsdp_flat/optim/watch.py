@@ -45,6 +45,8 @@ class Watch:
         self._wrote = False
         self._tensors: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._addresses: set[int] = set()
+        for place in places.values():  # for stand-ins that the optimizer keeps outside its `state`
+            place.watch = weakref.ref(self)
         for param in _chosen(optimizer, places):
             self._addresses.add(param.data_ptr())
             state = [each for each in optimizer.state.get(param, {}).values() if torch.is_tensor(each)]
@@ -75,8 +77,8 @@ class Watch:
             return torch.Size(_Side(side, self, place) for side in result)
         if found.kind is Kind.SHAPE and isinstance(result, int):
             return _Side(result, self, place)
-        if found.kind is Kind.COUNT and found.name != ".nbytes" and place.index is not None:
-            return _Count(result, place.shape.numel())
+        if found.kind is Kind.COUNT and found.name != ".nbytes":
+            return _Count(result, self, place)
         if found.foreach and not whole_only:
             rows = zip(*(each for each in args if isinstance(each, list | tuple)), strict=False)
             for row, each in zip(rows, result or (), strict=False):
@@ -125,15 +127,17 @@ def _needs_whole(found: Operator, func: Any, args: Any, place: Place) -> bool:
         return place.index is None and any(len(shape) != 1 for shape in place.cut.layout.shapes)
     if found.kind is Kind.POINTWISE:
         return any(isinstance(each, _Side) for each in args)
+    if found.name in ("getitem", "setitem") and hasattr(args[0], "_watch"):
+        by_position = not torch.is_tensor(args[1]) and args[1] not in (..., slice(None), (), None)
+        return by_position and (found.in_place or args[0].ndim > 1)  # blocks are cut from flat tensors
     if found.name == "len":  # Python turns the answer into a plain number
         return True
     if found.name in ("max", "min") and len(args) == 2 and torch.is_tensor(args[1]):
         return False
     # Another library's kernel is taken to be elementwise, as those of its fused optimizers are.
     opaque = not str(getattr(func, "_qualified_op_name", getattr(func, "_name", "aten"))).startswith("aten")
-    return (
-        found.kind in (Kind.REDUCTION, Kind.OTHER) and not opaque and not _REARRANGING.fullmatch(found.name)
-    )
+    unseen = found.kind in (Kind.REDUCTION, Kind.EXPORT, Kind.OTHER)  # NumPy may take any statistic
+    return unseen and not opaque and not _REARRANGING.fullmatch(found.name)
 
 
 class _Watched:
@@ -194,11 +198,12 @@ def _unwatch(tensor: Any) -> None:
 class _Side(int):
     """The length of a side of a piece. It may go to a factory, but it is not the whole's to compute with."""
 
-    note: Callable[[], None]
+    watch: Watch
+    place: Place
 
     def __new__(cls, length: int, watch: Watch, place: Place) -> "_Side":
         self = super().__new__(cls, length)
-        self.note = lambda: watch.note("shape", place)
+        self.watch, self.place = watch, place
         return self
 
     def __reduce__(self) -> Any:
@@ -207,7 +212,7 @@ class _Side(int):
 
 def _noting(name: str) -> Callable[..., Any]:
     def method(self: _Side, *others: Any) -> Any:
-        self.note()
+        self.watch.note("numel" if isinstance(self, _Count) else "shape", self.place)
         return getattr(int, name)(self, *others)
 
     return method
@@ -217,19 +222,18 @@ for _name in "float", "mul", "rmul", "truediv", "rtruediv", "pow", "add", "radd"
     setattr(_Side, f"__{_name}__", _noting(f"__{_name}__"))
 
 
-class _Count(int):
+class _Count(_Side):
     """A piece's number of elements. It compares as the whole's does, so that a test for size goes alike."""
 
-    _whole: int
+    # Whole numbers go into the sizes of blocks.
+    __mul__ = __rmul__ = int.__mul__
+    __add__ = __radd__ = int.__add__
+    __truediv__ = int.__truediv__
 
-    def __new__(cls, count: int, whole: int) -> "_Count":
-        self = super().__new__(cls, count)
-        self._whole = whole
-        return self
 
-    def __reduce__(self) -> Any:
-        return int, (int(self),)
+def _comparing(compare: Callable[[int, Any], bool]) -> Callable[..., bool]:
+    return lambda self, other: compare(self.place.shape.numel(), other)
 
 
 for _comparison in operator.lt, operator.le, operator.gt, operator.ge:
-    setattr(_Count, f"__{_comparison.__name__}__", lambda self, other, f=_comparison: f(self._whole, other))
+    setattr(_Count, f"__{_comparison.__name__}__", _comparing(_comparison))

@@ -72,9 +72,25 @@ def noisy_and_normalised(_, param):
     return param.grad / param.grad.norm() + torch.randn_like(param)
 
 
+def by_size(_, param):
+    return param.grad / param.numel() ** 0.5
+
+
+def without_first_row(_, param):
+    param.grad[:1] = 0
+    return param.grad
+
+
+def normalised_by_numpy(_, param):
+    return param.grad / float(abs(param.grad.numpy()).sum())
+
+
 @pytest.mark.parametrize(
     "direction",
-    [trust_ratio, clipped_by_the_total, learnt_rate, centralised, by_fan_in, noisy_and_normalised],
+    [
+        *(trust_ratio, clipped_by_the_total, learnt_rate, centralised, by_fan_in, noisy_and_normalised),
+        *(by_size, without_first_row, normalised_by_numpy),
+    ],
 )
 @distributed
 def test_statistics_and_shapes_are_refused(direction):
@@ -101,6 +117,22 @@ def test_wherever_the_optimizer_stands():
     early.remove()
     with refused(model, RuntimeError, "ZeroRedundancyOptimizer needs whole tensors"):
         train(model, optimizer=ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1))
+
+
+@distributed
+def test_tensors_that_an_optimizer_keeps_outside_its_state():
+    def script(model, direction=lambda param, start: param.grad + 0.1 * (param - start)):
+        starts = {param: param.detach().clone() for param in model.parameters()}
+        train(model, optimizer=Custom(model.parameters(), lambda _, param: direction(param, starts[param])))
+
+    same_script(script, transports=["shm"])
+    assert_refused(
+        lambda model: script(model, lambda param, start: param.grad * start.norm()),
+        RuntimeError,
+        "it took `norm`",
+        ORIG,
+        ["shm"],
+    )
 
 
 def late(optimizer, param):

@@ -28,7 +28,8 @@ READS = {
     "with_a_whole_tensor": lambda w, b: (b * torch.full((11,), dist.get_rank() + 1.0)).sum(),
     "into_a_plain_tensor": lambda w, b: (torch.zeros(11, 7).copy_(w.data), torch.zeros(11).add_(b.data)),
     "stacked": lambda w, b: torch.cat([w, b[:, None]], 1),
-    "sorted": lambda w, b: w.flatten().sort().values,
+    "sorted": lambda w, b: (w.sort(0).values, w[...].flatten().sort().values),
+    "along_the_only_dimension": lambda w, b: (b.mean(dim=0), b.max(0).indices),
     "shape": lambda w, b: (tuple(w.shape), w.size(1), len(b), tuple(w.data.flatten().shape)),
     "singular_values": lambda w, b: torch.linalg.norm(w, 2),
 }
@@ -38,6 +39,9 @@ EDITS = {
     "broadcast": lambda w, b: w.mul_(ROWS / 5),
     "masked": lambda w, b: w.masked_fill_(w.abs() > 0.2, 0),
     "mask_index": lambda w, b: w.data.__setitem__(w.data > 0.1, 0.0),
+    "picked_and_put_back": lambda w, b: w.data.__setitem__(w.data > 0.1, w.data[w.data > 0.1] * 0.5),
+    "two_of_four": lambda w, b: w.mul_(mask_by_rows(w)),
+    "noise": lambda w, b: w.add_(torch.randn_like(w), alpha=0.1),
     "whole_assigned": lambda w, b: setattr(w, "data", torch.ones(11, 7) / ROWS.add(1)),
     "renormalised": lambda w, b: w.div_(w.norm(dim=1, keepdim=True)),
     "from_another": lambda w, b: b.copy_(w[:, 0]),
@@ -49,6 +53,13 @@ EDITS = {
     "eye": lambda w, b: nn.init.eye_(w),
     "constant": lambda w, b: (nn.init.constant_(w, 0.1), nn.init.zeros_(b)),
 }
+
+
+def mask_by_rows(weight):
+    mask = torch.ones_like(weight)
+    mask[6].zero_()
+    mask.T.scatter_(0, weight.abs().T.argsort(0)[:2], 0)
+    return mask
 
 
 def weights_of(model):
@@ -313,3 +324,134 @@ def test_the_bare_module_outlives_its_wrapper():
     shard(net, use_orig_params=True)
     torch.testing.assert_close(net(batch()), plain(batch()))
     assert net.head.weight.shape == (3, WIDTH)
+
+
+@distributed(world_size=3)
+def test_copies_keep_the_values_that_they_were_made_of():
+    def script(model):
+        weight, _ = weights_of(model)
+        old, swapped = weight.clone(), weight.data
+        weight.data = weight.data * 2
+        train(model)
+        seen = F.cosine_similarity(old, weight, dim=1).detach(), old[3].detach().clone(), swapped.sum(0)
+        weight.data = swapped
+        return seen
+
+    same_script(script)
+
+
+@distributed(world_size=3)
+def test_loading_copies_of_the_parameters():
+    def script(model):
+        copies = {name: param.detach().clone() for name, param in model.named_parameters()}
+        train(model)
+        model.load_state_dict(copies)
+
+    same_script(script, modes=ORIG)
+
+
+@distributed
+def test_a_write_to_a_gathered_array_is_refused():
+    assert_refused(lambda m: weights_of(m)[0].data.numpy().fill(0), ValueError, "read-only", modes=[False])
+
+
+@distributed
+def test_tying_what_is_tied_changes_nothing():
+    def script(model):
+        model.head.weight = model.head.weight
+        train(model)
+
+    same_script(script)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda w: w.abs().view(-1).topk(w.numel() // 2), lambda w: w.flatten().argsort(), nn.init.orthogonal_],
+)
+@distributed
+def test_code_that_takes_the_count_of_a_piece_for_the_whole_is_refused(use):
+    assert_refused(lambda model: use(model.stem.weight), ShardedError, "counts this rank's", modes=ORIG)
+
+
+@distributed(world_size=3)
+def test_penalties_that_are_sums_or_that_gather():
+    def work(model, step):
+        w, b = weights_of(model)
+        sums = w.norm() ** 2, w.norm(1) / 3, b.norm(p=3).pow(3), -(b * b).sum()
+        (
+            loss(model, step=step) * b[...].abs().mean() + 0.1 * torch.stack(sums).mean() + w[...].norm()
+        ).backward()
+
+    same_script(lambda model: train(model, work))
+
+
+class Decay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, weight):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.ones(11, 7)
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda value, w: value + w.norm(),
+        lambda value, w: value + w.abs().mean(),
+        lambda value, w: value * w.square().sum(),
+        lambda value, w: value + w.square().sum().sqrt(),
+        lambda value, w: value + 1 / w.square().sum(),
+        lambda value, w: Decay.apply(value, 2 * w),
+    ],
+)
+@distributed
+def test_a_loss_that_would_take_a_piece_for_the_whole_is_refused(penalty):
+    def misuse(model):
+        penalty(loss(model), weights_of(model)[0]).backward()
+
+    assert_refused(misuse, ShardedError, r"weight\[\.\.\.\]", modes=ORIG, transports=["shm"])
+
+
+@distributed
+def test_a_gradient_that_would_miss_the_flat_parameter_is_refused():
+    def misuse(model):
+        Decay.apply(loss(model), weights_of(model)[0]).backward()
+        sgd(model).step()
+
+    assert_refused(misuse, RuntimeError, "was not averaged", modes=[False], transports=["shm"])
+
+
+@distributed(world_size=3)
+def test_optimizers_with_early_state_and_hooks_that_edit_rows():
+    def script(model):
+        optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.1)
+        weight, bias = weights_of(model)
+        optimizer.register_step_pre_hook(lambda *_: bias.data.__setitem__(0, 0.5))
+        optimizer.register_step_post_hook(lambda *_: weight.data.div_(weight.data.norm(dim=1, keepdim=True)))
+        train(model, optimizer=optimizer)
+        for param in model.parameters():
+            if param.grad is not None:  # so on some ranks only
+                param.data.copy_(param.data - optimizer.state[param]["sum"])
+
+    same_script(script, modes=ORIG)
+
+
+@distributed(world_size=3)
+def test_clipping_values_where_a_rank_has_only_empty_pieces():
+    def script(model):
+        backward(model, 0)
+        average(model)
+        nn.utils.clip_grad_value_(weights_of(model)[1], 1e-4)
+        sgd(model).step()
+
+    same_script(script, modes=ORIG)
+
+
+@distributed
+def test_ranks_that_take_the_norms_of_different_gradients_are_told():
+    model = shard(seeded(), use_orig_params=True)
+    backward(model, 0)
+    with pytest.raises(RuntimeError, match="Only some ranks asked for a norm"):
+        nn.utils.get_total_norm([(model.stem, model.head)[dist.get_rank()].weight.grad])

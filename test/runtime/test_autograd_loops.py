@@ -196,7 +196,8 @@ def gradients_scaled_by_hand(model, step):
             param.grad = param.grad * 0.5
     backward(model, step + 5)
     for param in model.parameters():
-        param.grad.data = param.grad.data / 2
+        if param.numel():
+            param.grad.data = param.grad.data / 2
     backward(model, step + 6)
 
 

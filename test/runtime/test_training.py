@@ -331,14 +331,16 @@ def test_clipping_sees_gradients_that_were_replaced_or_dropped_and_no_padding():
     plain, model = pair(use_orig_params=True)
     backward_both(plain, model)
     for param in model.parameters():
-        param.grad.fill_(torch.nan)
+        if param.numel():
+            param.grad.fill_(torch.nan)
     assert model.clip_grad_norm_(0.05).isnan()  # which spreads to the padding
     for each in plain, model:
         each.zero_grad(set_to_none=False)
     backward_both(plain, model)
     for each in plain, model:
         named = dict(each.named_parameters())
-        named["blocks.0.up.weight"].grad = named["blocks.0.up.weight"].grad * 3
+        if named["blocks.0.up.weight"].numel():
+            named["blocks.0.up.weight"].grad = named["blocks.0.up.weight"].grad * 3
         named["blocks.1.down.weight"].grad = None
     expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.05)
     torch.testing.assert_close(model.clip_grad_norm_(0.05), expected)
