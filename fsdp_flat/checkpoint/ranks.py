@@ -26,9 +26,9 @@ def is_first(groups: list[Group]) -> bool:
 
 def spans_world(units: list[Unit]) -> bool:
     """False for a pipeline stage, say, whose checkpoint may be merged with other stages'."""
-    return not units or any(
-        math.prod(group.size for group in unit.topology.groups) == dist.get_world_size() for unit in units
-    )
+    world = dist.get_world_size() if dist.is_initialized() else 0  # groups made by hand need no world
+    sizes = (math.prod(group.size for group in unit.topology.groups) for unit in units)
+    return not units or world in sizes
 
 
 class _Pickler(pickle.Pickler):

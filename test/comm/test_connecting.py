@@ -14,7 +14,7 @@ from common import STRATEGIES, TRANSPORTS, assert_same_grads, backward_both, los
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdp_flat import RankLostError, ShardingStrategy
+from fsdp_flat import RankLostError, ShardingStrategy, load_checkpoint, save_checkpoint
 from fsdp_flat._comm.control import links
 from fsdp_flat._comm.control.addresses import selects
 from fsdp_flat.testing import distributed, run
@@ -88,6 +88,8 @@ def test_a_group_that_was_made_by_hand_needs_no_default_group(transport, tmp_pat
             ((loss(plain, 0) + loss(plain, 1)) / 2).backward()
             assert_same_grads(model, plain)
             torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+            save_checkpoint(tmp_path / "run", model, extra=rank)
+            assert load_checkpoint(tmp_path / "run", model) == rank
         with pytest.raises(ValueError, match="On rank 1: transport" if rank == 0 else "transport must be"):
             shard(seeded(), process_group=group, transport=["auto", "post"][rank])
 
