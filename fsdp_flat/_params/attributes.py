@@ -31,7 +31,7 @@ def run(operator: Operator, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
             "summon_full_params(model, with_grads=True), or wrap with use_orig_params=True."
         )
     if name == ".grad":
-        return _gradient(first)
+        return gradient_of(first)
     if name in (".requires_grad=", "requires_grad") and (access := _flat_access(first)):
         access.handle.set_trainable(first._origin.place.index, [*args[1:], *kwargs.values(), True][0])
         return first
@@ -49,17 +49,17 @@ def run(operator: Operator, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     return NotImplemented
 
 
-def _gradient(tensor: Any) -> torch.Tensor | None:
+def gradient_of(tensor: Any) -> torch.Tensor | None:
     grad, origin = tensor.grad, tensor._origin
     if grad is None:
         if origin.role is Role.PARAMETER and not tensor.numel():
             LAST_EMPTY.place = origin.place
     elif type(grad) is torch.Tensor and grad.layout is torch.strided:
         access = origin.place.find_access()
-        if access is not None and access.handle.gradient.is_unreduced(tensor):
+        if access and (gradient := access.handle.gradient).unreduced and gradient.is_unreduced(tensor):
             HELD_BACK[grad.untyped_storage()] = origin.place
         else:
-            tensor._mark(grad, Origin(origin.place, Role.GRADIENT, flattened=origin.flattened))
+            tensor._mark(grad, Origin(origin.place, Role.GRADIENT, False, origin.flattened))
     return grad
 
 

@@ -1,6 +1,6 @@
 """Finds writes to a gathered weight that leave its version as it is, by comparing checksums."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 
@@ -14,28 +14,29 @@ class Audit:
     def __init__(self) -> None:
         #: Whether a forward's weights are bound. At other times, no write would be lost.
         self.is_open = False
-        self._watched: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._watched: dict[int, tuple[list[torch.Tensor], torch.Tensor]] = {}
         self._flags: tuple[torch.Tensor, torch.Tensor] | None = None  # on the device, and on the host
 
-    def open(self, weights: Iterable[torch.Tensor]) -> None:
+    def open(self, weights: Sequence[torch.Tensor]) -> None:
         self.is_open, self._watched = True, {}
-        for weight in weights:
-            self.watch(weight)
+        if weights:
+            self.watch(*weights)
 
-    def watch(self, weight: torch.Tensor) -> None:
-        if self.is_open and weight.numel() and id(weight) not in self._watched:
-            self._watched[id(weight)] = weight, sums_of(weight)
+    def watch(self, *weights: torch.Tensor) -> None:
+        filled = [weight for weight in weights if weight.numel()]
+        if self.is_open and filled and id(filled[0]) not in self._watched:
+            self._watched[id(filled[0])] = filled, sums_of(*filled)
 
     def close(self) -> bool:
         """Whether a write was seen. The host does not wait for an accelerator, and learns it a call later."""
         self.is_open = False
         while self._watched:
-            weight, before = self._watched.popitem()[1]
+            weights, before = self._watched.popitem()[1]
             with _torch.without_dispatch_modes(), _torch.inference_mode(False):
                 if self._flags is None:
-                    on_host = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=not weight.is_cpu)
-                    self._flags = on_host.to(weight.device, non_blocking=True), on_host
-                self._flags[0].logical_or_((sums_of(weight) != before).any())
+                    on_host = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=not before.is_cpu)
+                    self._flags = on_host.to(before.device, non_blocking=True), on_host
+                self._flags[0].logical_or_((sums_of(*weights) != before).any())
                 self._flags[1].copy_(self._flags[0], non_blocking=True)
         if self._flags is None:
             return False
@@ -45,7 +46,7 @@ class Audit:
         return written
 
 
-def sums_of(tensor: torch.Tensor) -> torch.Tensor:
+def sums_of(*tensors: torch.Tensor) -> torch.Tensor:
     # A selective checkpoint would expect these operations again when it recomputes.
     with _torch.without_dispatch_modes(), _torch.without_torch_function():
-        return sums([torch.Tensor.detach(tensor)])
+        return sums(map(torch.Tensor.detach, tensors))

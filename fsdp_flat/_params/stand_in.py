@@ -17,7 +17,7 @@ from ..errors import ShardedError
 from . import attributes, on_pieces, on_wholes
 from .operators import operator_of, tensors_in
 from .place import COPY_REFUSAL, IN_STEP, Context, Origin, Place, Role, Sharded, is_hidden, local_of
-from .weight import same_parameter
+from .weight import grad_of, same_parameter, set_grad
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -53,6 +53,10 @@ class ShardedValue(Sharded, torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # `zero_grad` makes these two calls for every parameter, and they need no sorting.
+        if (func == grad_of or (func == set_grad and args[1] is None)) and not args[0]._origin.acts_whole:
+            with _torch.without_torch_function():
+                return func(*args) if args[1:] else attributes.gradient_of(args[0])
         return dispatch(func, args, kwargs or {})
 
     def to_local(self) -> torch.Tensor:
@@ -82,7 +86,7 @@ class ShardedValue(Sharded, torch.Tensor):
     def __hash__(self) -> int:
         return id(self)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         with _torch.without_torch_function():
             if self._origin.role is Role.VIEW:
                 return repr(self.to_local())

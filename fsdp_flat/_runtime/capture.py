@@ -113,26 +113,28 @@ class Capture:
         if not call.awake:
             self.listener.wake(self.tape, call)
         tensor, detail = saved
-        if tensor is None or type(tensor) is int:
-            if not call.awake:
-                raise RuntimeError(
-                    f"The weights that {call.label} saved are sharded until backward reaches it."
-                )
-            use, dtype, shape, stride, offset = detail
-            if tensor is not None:
-                weight = use.handle.views()[tensor]
-                if call.weights_changed:
-                    _refuse_if_changed(use, weight)
-                with _torch.without_dispatch_modes():
-                    return weight.to(dtype, copy=True).as_strided(shape, stride, offset)
-            tensor = use.handle.gather.buffer.typed(dtype).as_strided(shape, stride, offset)
-        elif tensor._version == detail:
-            use = call.weights_changed and self._use_of(tensor)
-        else:
+        if type(detail) is not int:
+            return self._weight_for(tensor, *detail)
+        if tensor._version != detail:
             raise _modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)} in {call.label}")
-        if use and call.weights_changed:
+        if call.weights_changed and (use := self._use_of(tensor)):
             _refuse_if_changed(use, tensor)
         return tensor
+
+    def _weight_for(self, cast: int | None, use: Any, dtype: torch.dtype, *view: Any) -> torch.Tensor:
+        """A weight that was saved without its memory. `cast` is its number, if autocast had copied it."""
+        if not self.call.awake:
+            raise RuntimeError(
+                f"The weights that {self.call.label} saved are sharded until backward reaches it."
+            )
+        handle = use.handle
+        weight = handle.gather.buffer.typed(dtype).as_strided(*view) if cast is None else handle.views()[cast]
+        if self.call.weights_changed:
+            _refuse_if_changed(use, weight)
+        if cast is None:
+            return weight
+        with _torch.without_dispatch_modes():
+            return weight.to(dtype, copy=True).as_strided(*view)
 
     def _pack_outer(self, tensor: torch.Tensor) -> Any:
         self.saved = True

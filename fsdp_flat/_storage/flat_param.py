@@ -25,6 +25,7 @@ from .changes import Changes
 from .gradient import Gradient
 
 _HANDLES: "weakref.WeakValueDictionary[int, FlatParamHandle]" = weakref.WeakValueDictionary()
+_STEPS_IN_BACKWARD = operator.methodcaller("get", "_in_backward_optimizers")
 _ADDRESS, _REQUIRES_GRAD = operator.methodcaller("data_ptr"), operator.attrgetter("requires_grad")
 
 
@@ -163,7 +164,7 @@ class FlatParamHandle:
 
     def await_backward(self) -> None:
         """A forward with gradients is about to use the handle."""
-        if any("_in_backward_optimizers" in param.__dict__ for param in (self.params[0], *self.originals)):
+        if any(map(_STEPS_IN_BACKWARD, map(vars, (self.params[0], *self.originals)))):
             raise RuntimeError(
                 f"_apply_optimizer_in_backward would step {self.label} before its gradients are averaged. "
                 "Use fsdp_flat.optim.step_in_backward(model, optimizer) instead."

@@ -14,6 +14,7 @@ from .._base import _torch
 from .._features import clip
 from .._params import stand_in
 from .._params.place import Sharded
+from .._params.weight import grad_of
 from .._runtime import updates
 from .._runtime.operations import operation
 from .._storage.flat_param import FlatParamHandle, handle_of, params_of
@@ -37,6 +38,14 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _STEPS.setdefault(optimizer, []).append(Step(optimizer, params))
     # The program's own hooks run outside these two, and so see sharded tensors.
     _torch.innermost_step_hooks(optimizer, _begin, _end)
+    if type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer):
+        vars(optimizer)["zero_grad"] = functools.partial(_zero_grad, weakref.ref(optimizer))
+
+
+def _zero_grad(optimizer: Callable[[], Any], set_to_none: bool = True) -> None:
+    """The same on pieces as on wholes, so it can skip two dispatches for each parameter."""
+    with _torch.without_torch_function():
+        Optimizer.zero_grad(optimizer(), set_to_none)
 
 
 def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -152,13 +161,13 @@ def _check_gradients(handle: FlatParamHandle, params: list[torch.Tensor]) -> Non
         for param in params:
             if handle_of(param) is handle:
                 clip.check_reduced(handle, param, "optimizer.step()")
-    for number, hidden in () if handle.use_orig_params else enumerate(handle.originals):
-        if hidden.grad is not None:
+    if not handle.use_orig_params and torch.Tensor in map(type, map(grad_of, handle.originals)):
+        for hidden in handle.originals:
             hidden.grad = None
-            raise RuntimeError(
-                f"An autograd.Function gave `{handle.names[number]}` a gradient, though its forward did not "
-                "use it, so that was not averaged. Pass `weight[...]` to the Function, which gathers it."
-            )
+        raise RuntimeError(
+            f"An autograd.Function gave a weight of {handle.label} a gradient, though its forward did not "
+            "use it, so that was not averaged. Pass `weight[...]` to the Function, which gathers it."
+        )
     if handle.holders:
         raise RuntimeError(
             f"optimizer.step() cannot run during the forward or backward of {handle.label}. Call it from the "
