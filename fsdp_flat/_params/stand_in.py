@@ -86,7 +86,7 @@ class ShardedValue(Sharded, torch.Tensor):
     def __hash__(self) -> int:
         return id(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         with _torch.without_torch_function():
             if self._origin.role is Role.VIEW:
                 return repr(self.to_local())
