@@ -21,7 +21,6 @@ def sums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.stack([each for part in _fletcher(tensors) for each in part])
 
 
-@torch.no_grad()
 def _fletcher(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Fletcher's sums of the bit patterns, which cost far less than sending or keeping the values.
 
@@ -38,7 +37,7 @@ def _fletcher(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, torch
 
 def _summarized(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Large weights that differ do so in the sums of their rows, which take one quick pass."""
-    flat = tensor.resolve_conj().ravel()
+    flat = torch.Tensor.detach(tensor).resolve_conj().ravel()
     if flat.nbytes <= 16 * _ROW_BYTES or not flat.is_floating_point():
         return (flat,)
     whole_rows = flat.numel() - flat.numel() % (_ROW_BYTES // flat.itemsize)

@@ -49,4 +49,4 @@ class Audit:
 def sums_of(*tensors: torch.Tensor) -> torch.Tensor:
     # A selective checkpoint would expect these operations again when it recomputes.
     with _torch.without_dispatch_modes(), _torch.without_torch_function():
-        return sums(map(torch.Tensor.detach, tensors))
+        return sums(tensors)

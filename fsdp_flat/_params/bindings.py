@@ -126,7 +126,7 @@ class Bindings:
             if target.get(name) is not expected[index]:
                 return False
         for target, name, _ in slots if resting_hidden else ():
-            if target.get(name) is not None:  # as `torch.func.functional_call` leaves it
+            if target.get(name, False) is not None:  # as after `torch.func.functional_call` or `weight_norm`
                 return False
         return self.shown is not None or all(target.get(name) is p for target, name, p in self._flat_param)
 

@@ -6,6 +6,7 @@ forward, all take the second. Our own code runs under `without_torch_function`, 
 """
 
 import functools
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,12 +20,16 @@ from .operators import operator_of, tensors_in
 from .place import COPY_REFUSAL, IN_STEP, Context, Origin, Place, Role, Sharded, is_hidden, local_of
 from .weight import grad_of, same_parameter, set_grad
 
+#: Keeps a step from changing a tensor's class in the middle of another thread's operation on it.
+_CLASSES = threading.RLock()
+
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operator = operator_of(func)
     with _torch.without_torch_function():
         if (result := attributes.run(operator, func, args, kwargs)) is not NotImplemented:
             return result
+    with _torch.without_torch_function(), _CLASSES:
         tensors = tensors_in(args, kwargs)
         sharded = [each for each in tensors if isinstance(each, Sharded)]
         if not sharded:  # another thread's step has just made it plain
@@ -161,14 +166,15 @@ def plain_class(param: torch.Tensor) -> Any:
 
 def suspend(params: Iterable[Any]) -> None:
     """Have parameters and their gradients be plain pieces until `resume`, as an optimizer's kernels need."""
-    for param in params:
-        kind: Any = type(param)
-        if issubclass(kind, ShardedValue) and not is_hidden(param):
-            IN_STEP[id(param)] = param, kind
-            param.__class__ = torch.Tensor if kind is ShardedValue else plain_class(param)
-        if (grad := param.grad).__class__ is ShardedValue:
-            grad.__class__ = torch.Tensor  # type: ignore[assignment]
-            del grad._origin
+    with _CLASSES:
+        for param in params:
+            kind: Any = type(param)
+            if issubclass(kind, ShardedValue) and not is_hidden(param):
+                IN_STEP[id(param)] = param, kind
+                param.__class__ = torch.Tensor if kind is ShardedValue else plain_class(param)
+            if (grad := param.grad).__class__ is ShardedValue:
+                grad.__class__ = torch.Tensor  # type: ignore[assignment]
+                del grad._origin
 
 
 def is_suspended() -> bool:
@@ -180,7 +186,8 @@ def suspended() -> list[Any]:
 
 
 def resume() -> None:
-    for param, kind in list(IN_STEP.values()):
-        if "_origin" in vars(param):
-            param.__class__ = kind
-    IN_STEP.clear()
+    with _CLASSES:
+        for param, kind in list(IN_STEP.values()):
+            if "_origin" in vars(param):
+                param.__class__ = kind
+        IN_STEP.clear()

@@ -8,6 +8,7 @@ without having talked to the other ranks since, that write is refused. Nothing r
 import functools
 import operator
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,7 +41,7 @@ class Watch:
         refusal: Callable[[str, bool], Exception],
     ) -> None:
         """`refusal(finding, wrote)` makes the error."""
-        self._refusal = refusal
+        self._refusal, self._thread = refusal, threading.get_ident()
         self._finding: tuple[str, int] | None = None  # and how many collectives there had been
         self._wrote = False
         self._tensors: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -91,7 +92,8 @@ class Watch:
 
     def note(self, operation: str, place: Place) -> None:
         finding = f"`{operation.lstrip('.')}` of a piece of {place.name}"
-        self._finding = finding, _torch.collectives_launched()
+        if threading.get_ident() == self._thread:  # another may be logging norms
+            self._finding = finding, _torch.collectives_launched()
 
     def _add(self, tensor: Any, place: Place) -> None:
         if type(tensor) is torch.Tensor or (
