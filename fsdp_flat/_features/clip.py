@@ -63,7 +63,7 @@ def _check_same_tensors(by_handle: dict[FlatParamHandle | None, _Pieces]) -> Non
                 if at is not None and piece is not None and own[at].numel and not own[at].whole
             )
     for group, mine in given.items():
-        said = group.channel.agree("listed its tensors for a norm", value=frozenset(mine)).values
+        said = group.channel.agree("began a norm (clip_grad_norm_)", value=frozenset(mine)).values
         for tensor in sorted(frozenset().union(*said)):
             if sum(ranks.bit_count() for each, ranks in said.items() if tensor in each) != tensor[2]:
                 raise RuntimeError(

@@ -16,7 +16,7 @@ import functools
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._base import _torch
 from .._params.stand_in import ShardedParameter, ShardedValue
@@ -34,6 +34,7 @@ def install() -> None:
     fsdp1.redirect()
     module_loading.install()
     register_optimizer_step_pre_hook(steps.before_step)
+    register_optimizer_step_post_hook(steps.after_step)
     register_module_module_registration_hook(_refuse_ddp)
     _torch.allow_foreach(ShardedParameter, ShardedValue)
 

@@ -37,7 +37,7 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     _STEPS.setdefault(optimizer, []).append(Step(optimizer, params))
     # The program's own hooks run outside these two, and so see sharded tensors.
-    _torch.innermost_step_hooks(optimizer, _begin, _end)
+    _torch.innermost_step_hooks(optimizer, _begin, _resume)
     if type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer):
         vars(optimizer)["zero_grad"] = functools.partial(_zero_grad, weakref.ref(optimizer))
 
@@ -55,7 +55,12 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | No
     return after_gradients(functools.partial(steps[-1].begin, optimizer), args, kwargs, steps[-1].pause)
 
 
-def _end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _resume(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if threading.get_ident() not in BY_UNITS and (steps := _STEPS.get(optimizer)):
+        steps[-1].resume()
+
+
+def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if threading.get_ident() not in BY_UNITS and (steps := _STEPS.get(optimizer)):
         steps.pop().end()
 
@@ -132,14 +137,13 @@ class Step:
         """While the step runs its closure."""
         if self._began:
             updates.pause_step(self._fit.handles)
-        self._resume()
+        self.resume()
 
     def end(self) -> None:
         # Counted for the parameters, as a rank may repeat a step with a new optimizer.
         updates.end(self._fit.handles, self._channels, self._action, self._fit.subject)
-        self._resume()
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         watch, self._watch = self._watch, None
         try:
             if watch is not None:

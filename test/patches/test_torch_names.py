@@ -263,3 +263,14 @@ def test_which_tensors_have_a_storage():
     found = [torch.ones(1), torch.ones(1).to_sparse()]
     torch.func.vmap(lambda x: found.append(x) or x)(torch.ones(1))
     assert list(map(_torch.has_storage, found)) == [True, False, False]
+
+
+def test_innermost_step_hooks():
+    optimizer, order = torch.optim.SGD([torch.zeros(1)]), []
+    ours = lambda *_: order.append("before"), lambda *_: order.append("after")
+    optimizer.register_step_post_hook(lambda *_: order.append("post"))
+    _torch.innermost_step_hooks(optimizer, *ours)
+    optimizer.register_step_pre_hook(lambda *_: order.append("pre"))
+    _torch.innermost_step_hooks(optimizer, *ours)
+    optimizer.step()
+    assert order == ["pre", "before", "after", "post"]
