@@ -91,7 +91,7 @@ class ShardedValue(Sharded, torch.Tensor):
     def __hash__(self) -> int:
         return id(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         with _torch.without_torch_function():
             if self._origin.role is Role.VIEW:
                 return repr(self.to_local())
