@@ -141,13 +141,13 @@ def rest_between_phases(model, optimizer):
 
 
 def read_a_kept_view(model, optimizer):
-    """The program reads a view of a block's weight, whose memory the block's next gather fills again."""
+    """The program reads a view of a weight of the root, whose memory the very next gather fills again."""
     kept = []
 
     def keep(module, args):
         kept.append(module.weight.detach())
 
-    with model.blocks[0].up.register_forward_pre_hook(keep), torch.no_grad():
+    with model.stem.register_forward_pre_hook(keep), torch.no_grad():
         model(batch())
     for _ in range(2):
         with torch.no_grad():
